@@ -1,0 +1,47 @@
+"""Fixtures for the whole suite. `jax_enable_x64` stays off, as users find it, unless asked for."""
+
+import os
+import pathlib
+import shutil
+import tempfile
+
+import hypothesis
+import jax
+import pytest
+
+CACHE = "JAXLSQ_TEST_CACHE"
+
+hypothesis.settings.register_profile(
+    "seeded",
+    derandomize=True,
+    database=None,
+    deadline=None,
+    max_examples=40,
+    suppress_health_check=[hypothesis.HealthCheck.too_slow],
+)
+hypothesis.settings.load_profile("seeded")
+
+
+def pytest_configure(config):
+    """Compiling is most of the suite's time, so the workers of one run share what they compile."""
+    if CACHE not in os.environ:
+        os.environ[CACHE] = folder = tempfile.mkdtemp(prefix="jaxlsq-tests-")
+        config.add_cleanup(lambda: shutil.rmtree(folder, ignore_errors=True))
+    jax.config.update("jax_compilation_cache_dir", os.environ[CACHE])
+    jax.config.update("jax_persistent_cache_min_compile_time_secs", 0.2)
+
+
+@pytest.fixture(scope="session")
+def reference():
+    """The folder of public reference data, with `nist`, `hb` and `real` inside it."""
+    folder = os.environ.get("JAXLSQ_REFERENCE_DATA")
+    if not folder:
+        pytest.skip("JAXLSQ_REFERENCE_DATA is not set")
+    return pathlib.Path(folder)
+
+
+@pytest.fixture
+def x64():
+    """Float64 JAX arrays, for one test."""
+    with jax.enable_x64():
+        yield
