@@ -1,0 +1,1 @@
+"""Speed and accuracy measurements, run from the checkout with `python -m benchmarks`."""
