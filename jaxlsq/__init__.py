@@ -1,0 +1,29 @@
+"""Batched linear least squares in JAX: as fast as the normal equations, as safe as the SVD."""
+
+from ._drivers.fit import fit
+from ._drivers.lstsq import lstsq
+from ._gradient_check import GradientCheck, check_gradient
+from ._host.warning import FitWarning
+from ._objective import rss, rss_gradient
+from ._solvers.cg import ConjugateGradient
+from ._solvers.gd import GradientDescent
+from ._solvers.problem import Trace
+from ._statistics.fit import Fit
+from ._statistics.solution import Solution
+from ._status import Status
+
+__all__ = [
+    "ConjugateGradient",
+    "Fit",
+    "FitWarning",
+    "GradientCheck",
+    "GradientDescent",
+    "Solution",
+    "Status",
+    "Trace",
+    "check_gradient",
+    "fit",
+    "lstsq",
+    "rss",
+    "rss_gradient",
+]

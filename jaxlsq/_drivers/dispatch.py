@@ -1,0 +1,55 @@
+"""Send a checked call to the device, or through the host's staging."""
+
+import functools
+from collections.abc import Callable
+from typing import Any, TypeVar
+
+import jax
+
+from .._host import staging
+from .._host.arguments import Data, Layout
+from .._host.warning import warn_unless_ok
+from .._solvers.auto import Auto, FirstRungs
+from .._solvers.problem import Problem
+from .._solvers.solve import Method
+from .._statistics.solution import Solution
+from .._status import Status
+
+S = TypeVar("S", bound=Solution)
+
+# (problem, method, several_targets, differentiable) to the public result; hashable.
+Compute = Callable[[Problem, Method, bool, bool], S]
+
+
+def dispatch(compute: Compute[S], data: Data, layout: Layout, method: Method, **options: Any) -> S:
+    """Run `compute` on the `Problem` that `data` and `options` describe."""
+    if layout.device:
+        return _on_device(compute, data, layout, method, tuple(options.items()))
+    problem = layout.problem(data, **options)
+
+    def run(method: Method) -> S:
+        function = functools.partial(_staged, compute, method, layout.several_targets)
+        return staging.run(function, problem, layout.dtype, count_rows=problem.statistics)
+
+    result = None
+    if method == Auto() and staging.is_small(
+        problem
+    ):  # Compile the last rung only if it is needed.
+        result = run(FirstRungs())
+    if result is None or (result.status == Status.ILL_CONDITIONED.value).any():
+        result = run(method)
+    warn_unless_ok(result.status, problem.intercept, result.trace)
+    return result
+
+
+@functools.partial(jax.jit, static_argnums=(0, 2, 3, 4))
+def _on_device(
+    compute: Compute[S], data: Data, layout: Layout, method: Method, options: tuple[Any, ...]
+) -> S:
+    data = jax.tree.map(lambda array: array.astype(layout.dtype), data)
+    return compute(layout.problem(data, **dict(options)), method, layout.several_targets, True)
+
+
+@functools.partial(jax.jit, static_argnums=(0, 1, 2))
+def _staged(compute: Compute[S], method: Method, several_targets: bool, problem: Problem) -> S:
+    return compute(problem, method, several_targets, False)

@@ -1,0 +1,1 @@
+"""Arrays in and out: dtypes, shapes, staging and warnings."""

@@ -1,0 +1,84 @@
+"""Arithmetic in twice the working precision, and exact scaling by powers of two."""
+
+from typing import NamedTuple
+
+import jax.numpy as jnp
+from jax import Array, lax
+
+
+class Doubled(NamedTuple):
+    """The unevaluated sum `hi + lo`."""
+
+    hi: Array
+    lo: Array
+
+    @classmethod
+    def of(cls, value: Array) -> "Doubled":
+        return cls(value, jnp.zeros_like(value))
+
+    def rounded(self) -> Array:
+        return self.hi + self.lo
+
+    def normalised(self) -> "Doubled":
+        """The same number with `lo` under half a unit in the last place of `hi`."""
+        return two_sum(self.hi, self.lo)
+
+    def at(self, *index: object) -> "Doubled":
+        return Doubled(self.hi[index], self.lo[index])
+
+    def plus(self, other: "Doubled") -> "Doubled":
+        hi, error = two_sum(self.hi, other.hi)
+        return Doubled(hi, error + (self.lo + other.lo))
+
+    def times(self, factor: Array) -> "Doubled":
+        hi, error = two_product(self.hi, factor)
+        return Doubled(hi, error + self.lo * factor)
+
+    def sum(self, axis: int) -> "Doubled":
+        zero = jnp.zeros((), self.hi.dtype)
+        return lax.reduce(self, Doubled(zero, zero), Doubled.plus, (axis % self.hi.ndim,))
+
+
+def two_sum(a: Array, b: Array) -> Doubled:
+    """`a + b` exactly (Knuth)."""
+    hi = a + b
+    from_b = hi - a
+    return Doubled(hi, (a - (hi - from_b)) + (b - from_b))
+
+
+def two_product(a: Array, b: Array) -> Doubled:
+    """`a b` to doubled precision.
+
+    Dekker's version subtracts the rounded product, which a fused multiply-add may skip rounding.
+    Here the only products are of half-length numbers: they are exact, fused or not.
+    """
+    (a_hi, a_lo), (b_hi, b_lo) = _halves(a), _halves(b)
+    leading, middle = a_hi * b_hi, two_sum(a_hi * b_lo, a_lo * b_hi)
+    hi = leading + middle.hi
+    return Doubled(hi, (middle.hi - (hi - leading)) + (middle.lo + a_lo * b_lo))
+
+
+def _bits(value: Array) -> Array:
+    return lax.bitcast_convert_type(value, jnp.dtype(f"int{8 * value.dtype.itemsize}"))
+
+
+def _halves(value: Array) -> Doubled:
+    dropped = jnp.finfo(value.dtype).nmant // 2 + 1
+    hi = lax.bitcast_convert_type(_bits(value) & -(1 << dropped), value.dtype)
+    return Doubled(hi, value - hi)
+
+
+def exponent(magnitude: Array) -> Array:
+    """`floor(log2(magnitude))`, kept where its power of two has a normal reciprocal; 0 for 0."""
+    info = jnp.finfo(magnitude.dtype)
+    unbiased = (_bits(magnitude) >> info.nmant) - (info.maxexp - 1)
+    return jnp.where(magnitude > 0, jnp.clip(unbiased, info.minexp, -info.minexp), 0)
+
+
+def times_power_of_two(value: Array, power: Array) -> Array:
+    """`value * 2**power`, exact unless the result leaves the dtype's range."""
+    info = jnp.finfo(value.dtype)
+    for part in (power >> 1, power - (power >> 1)):
+        biased = jnp.clip(part, info.minexp, -info.minexp) + (info.maxexp - 1)
+        value = value * lax.bitcast_convert_type(biased << info.nmant, value.dtype)
+    return value

@@ -1,0 +1,87 @@
+"""Matrix products and sums. Leading axes broadcast, and a shared operand is never copied."""
+
+import functools
+import math
+import operator
+from collections.abc import Sequence
+
+import jax.numpy as jnp
+from jax import Array, lax
+
+# Sums that one fused loop carries; more than this no longer fit in the CPU's registers.
+SUMS_PER_PASS = 15
+# Up to this many columns, fused loops beat a library's matrix product.
+FUSED_COLUMNS = 8
+
+# Anything lower lets a GPU round float32 operands to ten bits.
+einsum = functools.partial(jnp.einsum, precision=lax.Precision.HIGHEST)
+matmul = functools.partial(jnp.matmul, precision=lax.Precision.HIGHEST)
+
+
+def sums(terms: Sequence[Array]) -> list[Array]:
+    """Sum each term over its last axis, reading their common inputs as few times as possible."""
+    terms = jnp.broadcast_arrays(*terms)
+    size = math.ceil(len(terms) / math.ceil(len(terms) / SUMS_PER_PASS))
+    totals: list[Array] = []
+    for start in range(0, len(terms), size):
+        group = tuple(terms[start : start + size])
+        zeros = tuple(jnp.zeros((), term.dtype) for term in group)
+        totals += lax.reduce(
+            group, zeros, lambda a, b: tuple(map(operator.add, a, b)), (group[0].ndim - 1,)
+        )
+    return totals
+
+
+def is_shared(A: Array, v: Array) -> bool:
+    """Whether each matrix of `A` `[..., n, p]` meets several vectors of `v` `[..., m]`."""
+    batch = A.shape[:-2]
+    return math.prod(batch) < math.prod(jnp.broadcast_shapes(batch, v.shape[:-1]))
+
+
+def matvec(A: Array, v: Array) -> Array:
+    """`A v` for `A` `[..., n, p]` and `v` `[..., p]`."""
+    if is_shared(A, v):
+        return einsum("...np,...p->...n", A, v)
+    if 0 < A.shape[-1] <= FUSED_COLUMNS:
+        terms = (A[..., j] * v[..., j, None] for j in range(A.shape[-1]))
+        return functools.reduce(operator.add, terms)
+    return (A * v[..., None, :]).sum(-1)
+
+
+def vecmat(u: Array, A: Array) -> Array:
+    """`Aᵀ u` for `u` `[..., n]` and `A` `[..., n, p]`."""
+    if is_shared(A, u):
+        return einsum("...n,...np->...p", u, A)
+    if A.shape[-2] <= FUSED_COLUMNS:
+        return matvec(A.mT, u)
+    return (A * u[..., None]).sum(-2)
+
+
+def fused_vecmat(u: Array, A: Array) -> Array:
+    """`vecmat`, faster on few columns, for code that is never differentiated."""
+    if is_shared(A, u) or A.shape[-1] > FUSED_COLUMNS:
+        return vecmat(u, A)
+    return jnp.stack(sums([A[..., j] * u for j in range(A.shape[-1])]), -1)
+
+
+def dot(u: Array, v: Array) -> Array:
+    """The inner product along the last axis."""
+    return matvec(u[..., None, :], v)[..., 0]
+
+
+def norm(v: Array, axis: int = -1) -> Array:
+    """The Euclidean length, free of overflow and underflow in the squares."""
+    largest = jnp.max(jnp.abs(v), axis, keepdims=True, initial=0)
+    # The barrier keeps XLA from dividing by the square instead.
+    scaled = lax.optimization_barrier(v / nonzero(largest))
+    return largest.squeeze(axis) * jnp.sqrt(jnp.square(scaled).sum(axis))
+
+
+def nonzero(divisor: Array) -> Array:
+    """`divisor` with ones in place of zeros, for quotients whose numerator is then zero too."""
+    return jnp.where(divisor == 0, 1, divisor)
+
+
+def diagonal_matrix(v: Array) -> Array:
+    """`[..., p]` to `[..., p, p]`."""
+    return jnp.where(jnp.eye(v.shape[-1], dtype=bool), v[..., None], 0)

@@ -1,0 +1,147 @@
+"""The ladder: solve every problem the fast way, estimate its error, and repair where needed.
+
+1. The normal equations, in one pass over the data.
+2. One Newton step from the true residuals, with the same factor.
+3. QR, the SVD of its triangle where the rank is in doubt, and refinement in doubled precision.
+
+Between rungs, NOT_CONVERGED marks a problem for the second and ILL_CONDITIONED for the third.
+"""
+
+import dataclasses
+
+import jax.numpy as jnp
+from jax import Array
+
+from .._kernels.products import dot, vecmat
+from .._status import Status
+from .cholesky import (
+    GRAM_ERROR,
+    Conditioning,
+    Sizes,
+    amplification,
+    is_refinable,
+    newton_step,
+    solve_normal_equations,
+)
+from .precise import Precise
+from .problem import Estimate, Factor, Problem, Solved, status_where
+from .tiling import repair
+
+# The promise: an error under eps·((PROMISE + 10κ)‖z‖ + 10κ²‖r‖).
+PROMISE = 1000
+# The estimated relative error of each coefficient that the first rung may leave, in eps.
+FIRST_RUNG_ERROR = 2**13
+# The same for the second, whose failure costs far more: nine digits, or three in float32.
+SECOND_RUNG_ERROR = {8: 2.0**-31, 4: 2.0**-10}
+# Beyond this the first rung is refined even where a large residual would excuse its error.
+MAX_AMPLIFICATION = 128
+# The second rung inherits the shift, so it may not have inflated the columns by more than this.
+MAX_SHIFT_LOSS = 64
+# The third rung stops once its error is this many eps, which saves most problems a step.
+THIRD_RUNG_ERROR = 16
+
+Designs = tuple[Factor, Conditioning]
+Targets = tuple[Estimate, Sizes]
+
+
+@dataclasses.dataclass(frozen=True)
+class Auto:
+    """The default: as fast as the normal equations where they are safe, and as safe as the SVD."""
+
+    def solve(self, problem: Problem) -> Solved:
+        if problem.X.shape[-2] < problem.X.shape[-1] and problem.ridge is None:
+            return Precise(THIRD_RUNG_ERROR).solve(problem)
+        state = _first_rung(problem)
+        state = repair(
+            _second_rung, problem, state, state[1][0].status == Status.NOT_CONVERGED.value
+        )
+        (factor, _), (estimate, _) = state
+        return repair(
+            lambda tile, *_: Precise(THIRD_RUNG_ERROR).solve_tile(tile),
+            problem,
+            (factor, estimate),
+            estimate.status == Status.ILL_CONDITIONED.value,
+        )
+
+
+@dataclasses.dataclass(frozen=True)
+class FirstRungs:
+    """The first two rungs for every problem, leaving ILL_CONDITIONED where the third is needed.
+
+    It compiles several times faster than `Auto`, for a caller that can look at the status.
+    """
+
+    def solve(self, problem: Problem) -> Solved:
+        designs, targets = _first_rung(problem)
+        (factor, _), (estimate, _) = _second_rung(problem, designs, targets)
+        return factor, estimate
+
+
+def _first_rung(problem: Problem) -> tuple[Designs, Targets]:
+    (factor, conditioning), (estimate, sizes) = solve_normal_equations(problem)
+    gain, residual = amplification(problem, conditioning), estimate.residual
+    promised = PROMISE * sizes.scaled_coef + 10 * conditioning.least[..., None] * residual
+    done = GRAM_ERROR * gain * sizes.terms / 2 <= promised
+    done &= conditioning.worst[..., None] <= MAX_AMPLIFICATION
+
+    # Digits of a coefficient far below its standard error are not worth a second pass.
+    scatter = residual / jnp.sqrt(factor.nobs.astype(residual.dtype))[..., None]
+    noise = jnp.sqrt(conditioning.worst)[..., None] * sizes.terms
+    for signal, extra in _signals(factor, estimate):
+        floor = jnp.maximum(signal, scatter[..., None])
+        done &= (noise[..., None] + extra <= FIRST_RUNG_ERROR * floor).all(-1)
+    if problem.statistics:  # The residual sum of squares came from a subtraction.
+        done &= jnp.square(sizes.terms / residual) <= FIRST_RUNG_ERROR
+
+    hopeful = is_refinable(problem, conditioning) & jnp.isfinite(sizes.terms)
+    status = status_where((~done, Status.NOT_CONVERGED))
+    status = jnp.where(hopeful, status, Status.ILL_CONDITIONED.value)
+    too_few = hopeful & (factor.nobs[..., None] < problem.min_obs)
+    status = jnp.where(too_few, Status.TOO_FEW_ROWS.value, status)
+    return (factor, conditioning), (estimate._replace(status=status), sizes)
+
+
+def _second_rung(problem: Problem, designs: Designs, targets: Targets) -> tuple[Designs, Targets]:
+    (factor, conditioning), (before, sizes) = designs, targets
+    estimate = newton_step(problem, factor, before)
+    worst, eps = conditioning.worst[..., None], problem.eps
+    tolerance = SECOND_RUNG_ERROR[problem.X.dtype.itemsize] / eps
+    noise = sizes.terms + jnp.sqrt(worst) * estimate.residual
+
+    done = sizes.terms <= MAX_SHIFT_LOSS * (sizes.scaled_coef + estimate.residual)
+    done &= conditioning.shift_loss[..., None] <= MAX_SHIFT_LOSS
+    for signal, extra in _signals(factor, estimate):
+        error = noise[..., None] + extra
+        # A coefficient that the rounding of y alone could erase has no digits to find.
+        erased = signal <= eps * sizes.terms[..., None]
+        done &= ((error <= tolerance * signal) | erased).all(-1)
+    if problem.statistics:
+        residual = estimate.residual
+        done &= (sizes.terms <= tolerance * residual) | (residual <= eps * sizes.terms)
+
+    refined = (before.status == Status.OK.value) | (before.status == Status.NOT_CONVERGED.value)
+    verdict = status_where((~done & (before.status != Status.OK.value), Status.ILL_CONDITIONED))
+    status = jnp.where(refined, verdict, before.status)
+    return designs, (estimate._replace(status=status), sizes)
+
+
+def _signals(factor: Factor, estimate: Estimate) -> list[tuple[Array, Array | float]]:
+    """For each parameter, the least change in y that would erase it, in the units of y.
+
+    With it comes the size, in the same units, of the terms that cancel in forming the parameter.
+    """
+    assert factor.root is not None
+    root = factor.root[..., None, :, :]
+    signals: list[tuple[Array, Array | float]] = [
+        (jnp.abs(estimate.coef) / jnp.sqrt(dot(root, root)), 0.0)
+    ]
+    if factor.shift is not None and factor.offset is not None and factor.unit is not None:
+        assert estimate.intercept is not None and estimate.level is not None
+        mean = (factor.shift + factor.offset)[..., None, :]
+        leverage = vecmat(mean, root)
+        reach = jnp.sqrt(dot(leverage, leverage) + factor.unit[..., None] ** -2)
+        terms = jnp.abs(estimate.level) + dot(jnp.abs(mean), jnp.abs(estimate.coef))
+        signals.append(
+            ((jnp.abs(estimate.intercept) / reach)[..., None], (terms / reach)[..., None])
+        )
+    return signals

@@ -1,0 +1,193 @@
+"""The one derivative rule, exact to every order, for every method.
+
+Write G = XᵀWX + Λ and g = XᵀW(y − Xβ₀) − Λβ₀ for centred X and y, as functions of the data, with
+the computed solution β₀ held fixed. Then near the data that were solved, `β₀ + G⁻¹g` is not an
+approximation of the solution but the solution itself. So JAX can differentiate that expression as
+often as it likes, and `custom_linear_solve` needs the inverse only at the data: the stored factor.
+
+Below full rank the stored pseudo-inverse S gives some minimiser β. The one of least norm is
+`β + d` with `G d = 0` and `β + d = G v` for some v: a second linear system, solved by S as well.
+
+No `custom_jvp` is used, because `scan` may inline one and silently lose its rule.
+"""
+
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import jax.numpy as jnp
+from jax import Array, lax
+
+from .._kernels.products import dot, einsum, matvec, nonzero, vecmat
+from .batching import any_in_batch
+from .krylov import Iterate, Operator, conjugate_gradients, default_steps, length
+from .problem import Drop, Factor, Problem
+from .scaling import common_shift, finite
+
+
+def attach(value: Array, model: Array) -> Array:
+    """`value`, with the derivatives of `model`. Unless they are taken, XLA never computes `model`.
+
+    This solves `u − s·change = value, s = 1`, where `change` is zero but varies as `model` does. At
+    the data that system is the identity, and only its derivative looks at the matrix.
+    """
+    change = variation(model)
+
+    def multiply(pair: Array) -> Array:
+        return jnp.stack([pair[0] - pair[1] * change, pair[1]])
+
+    def identity(_: Any, pair: Array) -> Array:
+        return pair
+
+    known = jnp.stack([lax.stop_gradient(value), jnp.ones_like(value)])
+    return lax.custom_linear_solve(multiply, known, identity, identity)[0]
+
+
+def variation(a: Array) -> Array:
+    """Zero, with the derivatives of `a`."""
+    return a - lax.stop_gradient(a)
+
+
+class Design(NamedTuple):
+    """Centred, weighted data as differentiable functions, with targets on the last batch axis.
+
+    Failed problems and bad rows are zero here, so they send no gradient anywhere.
+    """
+
+    X: Array  # [..., n, p], shifted but not centred
+    y: Array  # [..., n], likewise
+    w: Array | None  # [..., n]
+    ridge: Array | None  # [..., p]
+    shift: Array | None  # [..., p]
+    level: Array | None  # [...]
+
+    @classmethod
+    def of(cls, problem: Problem, factor: Factor, level: Array | None, failed: Array) -> "Design":
+        X, y = problem.X[..., None, :, :], problem.Y.mT
+        w, ridge = (
+            None if a is None else a[..., None, :] for a in (problem.weights, problem.ridge)
+        )
+        if w is not None or problem.drop is not Drop.NOTHING:
+            usable = jnp.isfinite(X).all(-1)
+            if problem.drop is Drop.ANY:
+                usable &= jnp.isfinite(y)
+            w = usable.astype(X.dtype) if w is None else jnp.where(usable & (w >= 0), finite(w), 0)
+        shift = factor.shift
+        if shift is not None and level is not None:
+            shift = common_shift(jnp.where(failed[..., None], 0, shift), X.shape[:-2])
+            level = jnp.where(failed, 0, level)
+            X, y = X - shift[..., None, :], y - level[..., None]
+        return cls(finite(X), finite(y), w, None if ridge is None else finite(ridge), shift, level)
+
+    def without_rows(self, bad: Array) -> "Design":
+        return self if self.w is None else self._replace(w=jnp.where(bad, 0, self.w))
+
+    def weigh(self, u: Array) -> Array:
+        return u if self.w is None else self.w * u
+
+    def mean(self, u: Array) -> Array:
+        total = u.shape[-1] if self.w is None else nonzero(self.w.sum(-1))
+        return self.weigh(u).sum(-1) / total
+
+    def centre(self, u: Array) -> Array:
+        return u if self.shift is None else u - self.mean(u)[..., None]
+
+    def residual(self, coef: Array) -> Array:
+        return self.centre(self.y - matvec(self.X, coef))
+
+    def penalise(self, v: Array) -> Array | float:
+        return 0.0 if self.ridge is None else self.ridge * v
+
+    def gram(self, v: Array) -> Array:
+        """`G v`."""
+        return vecmat(self.weigh(self.centre(matvec(self.X, v))), self.X) + self.penalise(v)
+
+    def column_means(self) -> Array:
+        w = jnp.ones_like(self.X[..., 0]) if self.w is None else self.w
+        return vecmat(w, self.X) / nonzero(w.sum(-1, keepdims=True))
+
+    def whitened_gram(self, root: Array) -> Array:
+        """`rootᵀ G root`."""
+        images = einsum("...np,...pm->...mn", self.X, root)
+        columns = self._replace(w=None if self.w is None else self.w[..., None, :])
+        images = columns.centre(images)
+        gram = einsum("...in,...jn->...ij", columns.weigh(images), images)
+        if self.ridge is None:
+            return gram
+        return gram + einsum("...pi,...pj->...ij", root * self.ridge[..., None], root)
+
+
+def coef_model(design: Design, factor: Factor, coef: Array, failed: Array) -> Array:
+    """The coefficients as a function of the data, equal to `coef` at the data that were solved."""
+    if factor.root is None:
+        inverse = _iterative_inverse(lax.stop_gradient(design))
+    else:
+        root = finite(factor.root)
+
+        def inverse(v: Array) -> Array:
+            return matvec(root, vecmat(v, root))
+
+    def masked(keep: Array) -> Callable[[Array], Array]:
+        keep = keep[..., None]
+        return lambda v: jnp.where(keep, inverse(jnp.where(keep, v, 0)), 0)
+
+    g = vecmat(design.weigh(design.residual(coef)), design.X) - design.penalise(coef)
+    solve = masked(~failed)
+    g = jnp.where(failed[..., None], 0, g)
+    model = coef + lax.custom_linear_solve(
+        design.gram, variation(g), lambda _, v: solve(v), symmetric=True
+    )
+    if factor.root is None:
+        return model
+    deficient = (factor.rank < coef.shape[-1]) & ~failed
+    return model + lax.cond(
+        any_in_batch(deficient),
+        lambda: _to_least_norm(design, masked(deficient), model, deficient[..., None]),
+        lambda: jnp.zeros_like(model),
+    )
+
+
+def _to_least_norm(
+    design: Design, inverse: Callable[[Array], Array], coef: Array, deficient: Array
+) -> Array:
+    """The d in `d − G v = −coef, G d = 0`, which is zero at the data that were solved."""
+    fixed = lax.stop_gradient(design)
+
+    def multiply(pair: tuple[Array, Array]) -> tuple[Array, Array]:
+        d, v = pair
+        return d - design.gram(v), -design.gram(d)
+
+    def solve(_: Any, pair: tuple[Array, Array]) -> tuple[Array, Array]:
+        f, h = jnp.where(deficient, pair[0], 0), pair[1]
+        d = f - inverse(fixed.gram(f) + h)
+        return d, inverse(d - f)
+
+    excess = variation(design.gram(inverse(lax.stop_gradient(coef))) - coef)
+    return lax.custom_linear_solve(
+        multiply, (excess, jnp.zeros_like(excess)), solve, symmetric=True
+    )[0]
+
+
+def _iterative_inverse(design: Design) -> Callable[[Array], Array]:
+    """`G⁻¹` by conjugate gradients, for the methods that have no factor."""
+    X = design.X if design.shift is None else design.X - design.column_means()[..., None, :]
+    A = X if design.w is None else X * jnp.sqrt(design.w)[..., None]
+    ridge = jnp.zeros_like(A[..., 0, :]) if design.ridge is None else jnp.abs(design.ridge)
+    scale = nonzero(jnp.sqrt(jnp.square(A).sum(-2) + ridge))
+    A = A / scale[..., None, :]
+    operator = Operator(lambda z: matvec(A, z), lambda r: vecmat(r, A), ridge / scale**2)
+    eps, (n, p) = jnp.finfo(A.dtype).eps, A.shape[-2:]
+
+    def inverse(v: Array) -> Array:
+        h = v / scale
+
+        def done(state: Iterate) -> Array:
+            return state.gradient <= 4 * eps * p**0.5 * (length(h) + length(state.z))
+
+        none = jnp.zeros((*h.shape[:-1], n), h.dtype)
+        return conjugate_gradients(operator, none, h, done, default_steps(p)).z / scale
+
+    return inverse
+
+
+def sum_of_squares(design: Design, u: Array) -> Array:
+    return dot(design.weigh(u), u)

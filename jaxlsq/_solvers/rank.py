@@ -1,0 +1,171 @@
+"""The one rank rule, and the solution of least norm where the rank falls short."""
+
+from typing import NamedTuple
+
+import jax.numpy as jnp
+from jax import Array, lax
+
+from .._kernels.factorisations import identity_like, lapack_inverse_cholesky, solve_upper, svd
+from .._kernels.products import diagonal_matrix, matmul, nonzero, norm, vecmat
+from .problem import DEFAULT_RCOND_IN_EPS
+
+
+class Inverse(NamedTuple):
+    """The pseudo-inverse of a triangle, applied to its right-hand sides."""
+
+    root: Array  # [..., p, m]
+    coef: Array  # [..., k, p]
+    rank: Array  # [...]
+    identified: Array  # [..., 1 + p]: first the combination `mean·coef`, then each coefficient
+
+
+def column_scale(centred: Array, mean: Array | None) -> Array:
+    """What to divide the columns by before their singular values are compared with the cutoff.
+
+    That is their length, except that centring magnifies the rounding of the input itself: a
+    direction is also null if it is under eps of the uncentred lengths. `mean` is the part of the
+    length that centring took away.
+    """
+    if mean is None:
+        return nonzero(centred)
+    return nonzero(jnp.maximum(centred, jnp.abs(mean) / DEFAULT_RCOND_IN_EPS))
+
+
+def surely_full_rank(inflation: Array, cutoff: float) -> Array:
+    """Whether a bound proves full rank. `inflation` is the scaled inverse Gram's diagonal."""
+    # σmax² ≤ p and 1/σmin² ≤ Σ inflation; the factor 4 leaves room for rounding in the latter.
+    return 4 * inflation.shape[-1] * inflation.sum(-1) * cutoff**2 < 1
+
+
+def condition(inflation: Array) -> Array:
+    """Estimate κ of unit columns, within √p, from the diagonal of their inverse Gram matrix."""
+    p = inflation.shape[-1]
+    # κ + 1/κ ≤ ‖R‖_F ‖R⁻¹‖_F − (p − 2), and κ² is at least any entry of the diagonal.
+    half = jnp.maximum(jnp.sqrt(p * inflation.sum(-1)) - (p - 2), 2) / 2
+    upper = half + jnp.sqrt(half * half - 1)
+    return upper if p <= 2 else jnp.sqrt(upper * jnp.sqrt(inflation.max(-1)))
+
+
+def invert(
+    R: Array, B: Array, mean: Array | None, units: Array, cutoff: float, always_svd: bool
+) -> Inverse:
+    """Solve `R coef = B` for finite `R` `[..., m, p]`, upper with m ≤ p, and `B` `[..., m, k]`.
+
+    The SVD runs only where the rank is in doubt, unless `always_svd`. The norm that a deficient
+    problem minimises is that of `coef * 2**-units`.
+    """
+    m, p = R.shape[-2:]
+    scale = column_scale(norm(R, -2), mean)
+    R = R / scale[..., None, :]
+    probe = jnp.zeros_like(scale) if mean is None else mean / scale
+
+    def by_svd() -> Inverse:
+        # The user's column lengths relative to the longest, kept from underflow.
+        log_length = jnp.log2(scale) + units.astype(R.dtype)
+        relative = log_length - log_length.max(-1, keepdims=True)
+        power = jnp.maximum(relative, jnp.finfo(R.dtype).minexp + 2)
+        return _truncated(R, B, probe, jnp.exp2(power), cutoff)
+
+    if always_svd or m < p:
+        inverse = by_svd()
+    else:
+        root = solve_upper(R, identity_like(R))
+        coef = solve_upper(jnp.broadcast_to(R, (*B.shape[:-1], p)), B).mT
+        batch = R.shape[:-2]
+        direct = Inverse(root, coef, jnp.full(batch, p, jnp.int32), jnp.ones((*batch, 1 + p), bool))
+        sure = surely_full_rank(jnp.square(root).sum(-1), cutoff)
+
+        def where_in_doubt() -> Inverse:
+            return Inverse(*(_choose(sure, a, b) for a, b in zip(direct, by_svd(), strict=True)))
+
+        inverse = lax.cond(sure.all(), lambda: direct, where_in_doubt)
+    return inverse._replace(
+        root=inverse.root / scale[..., None], coef=inverse.coef / scale[..., None, :]
+    )
+
+
+def _choose(mask: Array, a: Array, b: Array) -> Array:
+    return jnp.where(jnp.expand_dims(mask, range(mask.ndim, b.ndim)), a, b)
+
+
+def _truncated(R: Array, B: Array, probe: Array, lengths: Array, cutoff: float) -> Inverse:
+    U, s, Vt = svd(R)
+    largest = jnp.maximum(s[..., :1], 1)
+    kept = s > cutoff * largest
+    rank = kept.sum(-1, dtype=jnp.int32)
+    reciprocal = jnp.where(kept, 1 / nonzero(s), 0)
+    Vt = jnp.where(kept[..., None], Vt, 0)
+    full = rank == R.shape[-1]
+    determined = Vt.mT, jnp.ones((*rank.shape, 1 + R.shape[-1]), bool)
+
+    def where_deficient() -> tuple[Array, ...]:
+        noise = jnp.finfo(R.dtype).eps * largest * reciprocal.max(-1, keepdims=True)
+        least = _least_norm(Vt, kept, probe, lengths, DEFAULT_RCOND_IN_EPS * noise)
+        return tuple(_choose(full, a, b) for a, b in zip(determined, least, strict=True))
+
+    Z, identified = lax.cond(full.all(), lambda: determined, where_deficient)
+    root = Z * reciprocal[..., None, :]
+    return Inverse(root, matmul(matmul(B.mT, U), root.mT), rank, identified)
+
+
+def _least_norm(
+    Vt: Array, kept: Array, probe: Array, lengths: Array, noise: Array
+) -> tuple[Array, Array]:
+    """The right inverse Z of `Vt` that minimises `‖z / lengths‖`, and what `Vt` identifies.
+
+    In the SVD's own basis, rounding noise in a long column outweighs the signal in a short one. In
+    echelon form, with long columns as pivots, that noise stands alone and can be set to zero, and
+    what remains is well conditioned in the user's units.
+    """
+    p = Vt.shape[-1]
+    eps = float(jnp.finfo(Vt.dtype).eps)
+    # Entries of Z above this would cost the fitted values a third of their digits.
+    growth = eps ** (-1 / 3)
+    echelon, pivots = _echelon(Vt, kept, lengths, 1 / growth)
+    T, E = echelon[..., :p], echelon[..., p:]
+    noise = jnp.minimum(noise * jnp.abs(E).max(-1), eps**0.5)[..., None]
+    sparse = jnp.where(jnp.abs(T) > noise, T, 0)
+
+    ratio = lengths[..., None, :] / jnp.take_along_axis(lengths, pivots, -1)[..., None]
+    # Noise matters only where the ratio magnifies it; elsewhere a small entry is better kept.
+    balanced = jnp.where(ratio > 4, sparse, T) * ratio
+    W = lapack_inverse_cholesky(
+        matmul(balanced, balanced.mT) + diagonal_matrix((~kept).astype(Vt.dtype))
+    )
+    Z = matmul((matmul(matmul(W, W.mT), balanced) * ratio).mT, E)
+    Z = jnp.where(kept[..., None, :], Z, 0)
+    # A Newton step restores Vt Z = I without changing the span of Z.
+    defect = diagonal_matrix(kept.astype(Vt.dtype)) - matmul(Vt, Z)
+    Z += matmul(Z, defect)
+    sound = (jnp.abs(defect).max((-2, -1)) < 4 * eps**0.5) & (jnp.abs(Z).max((-2, -1)) < growth)
+
+    alone = kept & ((sparse != 0).sum(-1) == 1)
+    coefficients = ((sparse != 0) & alone[..., None]).any(-2)
+    at_pivots = jnp.where(kept, jnp.take_along_axis(probe, pivots, -1), 0)
+    slack = vecmat(jnp.abs(at_pivots), jnp.where(sparse != 0, noise + eps**0.5 * jnp.abs(T), 0))
+    combination = (jnp.abs(probe - vecmat(at_pivots, sparse)) <= slack + eps**0.5).all(-1)
+    return _choose(sound, Z, Vt.mT), jnp.concatenate([combination[..., None], coefficients], -1)
+
+
+def _echelon(Vt: Array, kept: Array, lengths: Array, threshold: float) -> tuple[Array, Array]:
+    """Gauss-Jordan on `[Vt | I]`, and each row's pivot: the longest column that is safe to use."""
+    m, p = Vt.shape[-2:]
+    row_number = jnp.expand_dims(jnp.arange(m, dtype=jnp.int32), range(Vt.ndim - 2))
+
+    def eliminate(state: tuple[Array, Array, Array]) -> tuple[Array, Array, Array]:
+        A, pivots, waiting = state
+        size = jnp.where(waiting[..., None], jnp.abs(A[..., :p]), 0).max(-2)
+        safe = size >= threshold * size.max(-1, keepdims=True)
+        j = jnp.where(safe, size * lengths, -1).argmax(-1, keepdims=True).astype(jnp.int32)
+        column = jnp.take_along_axis(A, j[..., None], -1)
+        candidates = jnp.where(waiting, jnp.abs(column[..., 0]), -1)
+        i = candidates.argmax(-1, keepdims=True).astype(jnp.int32)
+        chosen = waiting & (row_number == i)
+        pivot = jnp.take_along_axis(column, i[..., None], -2)
+        row = jnp.take_along_axis(A, i[..., None], -2) / nonzero(pivot)
+        reduced = jnp.where(chosen[..., None], row, A - column * row)
+        return _choose(waiting.any(-1), reduced, A), jnp.where(chosen, j, pivots), waiting & ~chosen
+
+    start = jnp.concatenate([Vt, identity_like(Vt)], -1), jnp.zeros(kept.shape, jnp.int32), kept
+    A, pivots, _ = lax.while_loop(lambda state: state[2].any(), eliminate, start)
+    return A, pivots

@@ -1,0 +1,215 @@
+"""Visit a batch in pieces that fit the cache: by rows, by problems, or only where flagged."""
+
+import math
+from collections.abc import Callable
+from typing import Any, TypeVar
+
+import jax
+import jax.numpy as jnp
+from jax import Array, lax
+
+from .problem import Problem
+
+T = TypeVar("T")
+
+# A piece fits the last-level cache, yet is worth waking the thread pool for.
+TILE_BYTES = 4 * 2**20
+# Under this size a piece costs little more than the loop that visits it.
+SMALL_TILE_BYTES = 32 * 2**10
+# A repair takes about this share of the batch at once, which bounds the work spent on padding.
+REPAIR_SHARE = 1 / 128
+# Targets that share a design are repaired in blocks of at least this many.
+TARGET_BLOCK = 16
+
+
+def problem_bytes(problem: Problem, targets: int | None = None) -> int:
+    """The size of one problem's data."""
+    n, p = problem.X.shape[-2:]
+    return n * (p + (targets or problem.Y.shape[-1])) * problem.X.dtype.itemsize
+
+
+def map_rows(function: Callable[..., T], problem: Problem, *constants: Any, block: int) -> T:
+    """`function(rows, *constants)` on blocks of at most `block` rows, stacked on a new first axis.
+
+    Short blocks keep the rounding error of a sum from growing with the number of rows. `constants`
+    have the batch's leading axes.
+    """
+    n, axis = problem.X.shape[-2], problem.X.ndim - 2
+    if n <= block:
+        return jax.tree.map(lambda result: result[None], function(problem, *constants))
+
+    steps = math.ceil(math.prod(problem.batch) * problem_bytes(problem) / TILE_BYTES)
+    steps = min(steps, math.ceil(n / block))
+    if steps == 1 and n % math.ceil(n / block):
+        steps = 2
+    blocks = math.ceil(n / steps / block)
+    height = math.ceil(n / steps / blocks)
+    size = blocks * height
+    steps = math.ceil(n / size)
+    constants = jax.tree.map(lambda c: jnp.expand_dims(c, axis), constants)
+
+    def visit(first: Array) -> T:
+        start = jnp.minimum(first, n - size)
+
+        def split(rows: Array) -> Array:
+            return rows.reshape(*rows.shape[:axis], blocks, height, *rows.shape[axis + 1 :])
+
+        X, Y, w = jax.tree.map(
+            lambda rows: split(lax.dynamic_slice_in_dim(rows, start, size, axis)),
+            (problem.X, problem.Y, problem.weights),
+        )
+        if n % size:  # The last step goes back over rows already counted.
+            fresh = split(jnp.expand_dims(start + jnp.arange(size) >= first, range(axis)))
+            w = fresh.astype(X.dtype) if w is None else jnp.where(fresh, w, 0)
+        results = function(problem.replace(X=X, Y=Y, weights=w, ridge=None), *constants)
+        return jax.tree.map(lambda result: jnp.moveaxis(result, axis, 0), results)
+
+    if steps == 1:
+        return visit(jnp.asarray(0))
+    results = lax.map(visit, jnp.arange(steps) * size)
+    return jax.tree.map(lambda result: result.reshape(-1, *result.shape[2:]), results)
+
+
+def sum_rows(function: Callable[..., T], problem: Problem, *constants: Any, block: int) -> T:
+    """The sum of `map_rows`."""
+    parts = map_rows(function, problem, *constants, block=block)
+    return jax.tree.map(lambda part: part.sum(0, dtype=part.dtype), parts)
+
+
+def _flatten(leaf: Array, batch: tuple[int, ...]) -> Array:
+    return leaf.reshape(math.prod(leaf.shape[: len(batch)]), *leaf.shape[len(batch) :])
+
+
+def _position(leaf: Array, batch: tuple[int, ...], index: Array) -> Array:
+    """Where the problems numbered `index` lie in the flattened `leaf`, which may be shared."""
+    own = leaf.shape[: len(batch)]
+    if own == batch:
+        return index
+    return jnp.ravel_multi_index(jnp.unravel_index(index, batch), own, mode="clip")
+
+
+def _take(leaf: Array, batch: tuple[int, ...], index: Array) -> Array:
+    flat = _flatten(leaf, batch)
+    if len(flat) == 1:
+        return flat
+    return flat.at[_position(leaf, batch, index)].get(mode="promise_in_bounds")
+
+
+def _spread(tree: T, batch: tuple[int, ...]) -> T:
+    return jax.tree.map(lambda a: jnp.broadcast_to(a, batch + a.shape[len(batch) :]), tree)
+
+
+def map_problems(function: Callable[..., T], problem: Problem, *constants: Any) -> T:
+    """`function(problem, *constants)`, a tile of problems at a time."""
+    batch = problem.batch
+    count = math.prod(batch)
+    steps = min(count, math.ceil(count * problem_bytes(problem) / TILE_BYTES))
+    if steps == 1:
+        return _spread(function(problem, *constants), batch)
+    size = math.ceil(count / steps)
+
+    @jax.jit
+    def visit(start: Array) -> T:
+        def cut(leaf: Array) -> Array:
+            if leaf.shape[: len(batch)] == batch:
+                return lax.dynamic_slice_in_dim(_flatten(leaf, batch), start, size)
+            return _take(leaf, batch, start + jnp.arange(size))
+
+        return _spread(function(*jax.tree.map(cut, (problem, *constants))), (size,))
+
+    def store(results: T, start: Array) -> tuple[T, None]:
+        def put(whole: Array, part: Array) -> Array:
+            return lax.dynamic_update_slice_in_dim(whole, part, start, 0)
+
+        return jax.tree.map(put, results, visit(start)), None
+
+    starts = jnp.minimum(jnp.arange(math.ceil(count / size)) * size, count - size)
+    blank = jax.tree.map(
+        lambda a: jnp.zeros((count, *a.shape[1:]), a.dtype), jax.eval_shape(visit, starts[0])
+    )
+    results, _ = lax.scan(store, blank, starts)
+    return jax.tree.map(lambda a: a.reshape(batch + a.shape[1:]), results)
+
+
+def _target_block(problem: Problem) -> int:
+    # With as many targets as columns, factoring again for each block costs a constant factor.
+    return min(problem.Y.shape[-1], max(TARGET_BLOCK, problem.X.shape[-1]))
+
+
+def repair(
+    function: Callable[[Problem, Any, Any], tuple[Any, Any]],
+    problem: Problem,
+    state: T,
+    flagged: Array,
+    share: float = REPAIR_SHARE,
+) -> T:
+    """Replace the flagged part of `state` by `function(problem, *state)` of that part alone.
+
+    `state` is a pair of pytrees: one for each design, with the batch's leading axes, and one for
+    each target, with a further axis of length k, like `flagged`. Flagged problems are gathered in
+    tiles of fixed size inside a `while_loop`, so that the cost follows their number.
+    """
+    batch, k = problem.batch, problem.Y.shape[-1]
+    count, width = math.prod(batch), _target_block(problem)
+    blocks = math.ceil(k / width)
+    padded = jnp.pad(flagged.reshape(count, k), ((0, 0), (0, blocks * width - k)))
+    pending = padded.reshape(-1, width).any(-1)
+    total = pending.sum(dtype=jnp.int32)
+
+    each = problem_bytes(problem, width)
+    size = max(math.ceil(len(pending) * share), SMALL_TILE_BYTES // each)
+    size = max(1, min(size, TILE_BYTES // each, len(pending)))
+    queue = lax.cond(
+        total > 0,
+        lambda: jnp.flatnonzero(pending, size=len(pending)).astype(jnp.int32),
+        lambda: jnp.zeros(len(pending), jnp.int32),
+    )
+
+    def step(carry: tuple[Array, Any, Any]) -> tuple[Array, Any, Any]:
+        done, designs, targets = carry
+        # A short last tile repeats its last problem, and writes the same result again.
+        unit = queue[jnp.minimum(done + jnp.arange(size, dtype=jnp.int32), total - 1)]
+        index = unit // blocks
+        part = jax.tree.map(lambda leaf: _take(leaf, batch, index), problem)
+        cell: Any = index
+        if blocks > 1:
+            first = jnp.minimum(unit % blocks * width, k - width)
+            columns = first[:, None] + jnp.arange(width, dtype=jnp.int32)[None]
+            cell = index[:, None], columns
+            rows = _position(problem.Y, batch, index)[:, None]
+            part = part.replace(Y=_flatten(problem.Y, batch)[rows, :, columns].mT)
+        new_designs, new_targets = _spread(
+            function(
+                part,
+                jax.tree.map(lambda a: a if count == 1 else a[index], designs),
+                jax.tree.map(lambda a: a[cell], targets),
+            ),
+            (size,),
+        )
+        return (
+            done + size,
+            jax.tree.map(lambda a, new: a.at[index].set(new), designs, new_designs),
+            jax.tree.map(lambda a, new: a.at[cell].set(new), targets, new_targets),
+        )
+
+    flat: Any = jax.tree.map(lambda a: _flatten(a, batch), _spread(state, batch))
+    _, *repaired = lax.while_loop(lambda carry: carry[0] < total, step, (jnp.int32(0), *flat))
+    return jax.tree.map(lambda a: a.reshape(batch + a.shape[1:]), tuple(repaired))
+
+
+def map_blocks(function: Callable[[Problem], T], problem: Problem) -> T:
+    """`function(problem)`, a tile of problems and a block of targets at a time."""
+    batch, k, width = problem.batch, problem.Y.shape[-1], _target_block(problem)
+    if k == width:
+        return map_problems(function, problem)
+    designs, targets = jax.eval_shape(  # type: ignore[misc]
+        lambda whole: _spread(function(whole.replace(Y=whole.Y[..., :width])), batch), problem
+    )
+    blank: Any = (
+        jax.tree.map(jnp.zeros_like, designs),
+        jax.tree.map(
+            lambda a: jnp.zeros((*batch, k, *a.shape[len(batch) + 1 :]), a.dtype), targets
+        ),
+    )
+    everything = jnp.ones((*batch, k), bool)
+    return repair(lambda part, *_: function(part), problem, blank, everything, share=1)  # type: ignore[arg-type,return-value]
