@@ -78,7 +78,12 @@ class FirstRungs:
 
 
 def _first_rung(problem: Problem) -> tuple[Designs, Targets]:
-    (factor, conditioning), (estimate, sizes) = solve_normal_equations(problem)
+    return judge(problem, *solve_normal_equations(problem))
+
+
+def judge(problem: Problem, designs: Designs, targets: Targets) -> tuple[Designs, Targets]:
+    """Mark which rung each solution of the normal equations needs. It reads no row of `problem`."""
+    (factor, conditioning), (estimate, sizes) = designs, targets
     gain, residual = amplification(problem, conditioning), estimate.residual
     promised = PROMISE * sizes.scaled_coef + 10 * conditioning.least[..., None] * residual
     done = GRAM_ERROR * gain * sizes.terms / 2 <= promised
