@@ -18,14 +18,18 @@ from benchmarks.problems import Shape
 
 # Every contestant takes this many turns, so that a slow spell of the machine hits all alike.
 ROUNDS = 3
-# A peer that takes this long, and twice the best of its role, is not the one to beat: time it once.
-SLOW_SECONDS = 0.25
 
 
 class Role(enum.StrEnum):
     OURS = "ours"
     SAFE = "safe peer"
     UNGUARDED = "unguarded"
+
+
+# Whoever takes this long, and twice the best of its role, is out of the running and timed once.
+SLOW_SECONDS = {Role.OURS: 1.0, Role.SAFE: 0.25, Role.UNGUARDED: 0.25}
+# Slower calls are not rerun for an exact peak, and malloc's spare pages may hide up to 64 MB of it.
+RECOUNT_SECONDS = {Role.OURS: 1.0, Role.SAFE: 0.1, Role.UNGUARDED: 0.1}
 
 
 @dataclass(frozen=True)
@@ -238,7 +242,9 @@ def _warm_up(contestant: Contestant, tolerance: float, seen: bool) -> tuple[Entr
         return entry, None
     entry.times = [seconds / entry.share]
     entry.compile_seconds = compilation.seconds if compilation.count else 0.0
-    entry.peak_bytes = peak.bytes if entry.share == 1 else math.nan
+    if entry.share == 1:
+        recounts = _recount_peaks(call) if seconds < RECOUNT_SECONDS[entry.role] else []
+        entry.peak_bytes = max([peak.bytes, *recounts])
     entry.output_bytes = sum(getattr(leaf, "nbytes", 0) for leaf in jax.tree.leaves(result))
     entry.error = worst_error(answer, contestant.expected)
     unanswered = len(answer) < round(entry.share * len(contestant.expected))
@@ -247,9 +253,21 @@ def _warm_up(contestant: Contestant, tolerance: float, seen: bool) -> tuple[Entr
     return entry, call
 
 
+def _recount_peaks(call: libraries.NumPy) -> list[float]:
+    """The first of these calls frees the spare pages that it finds, and the others count them."""
+    peaks = []
+    with meters.prompt_release():
+        for _ in range(3):
+            meters.wait_until_idle()
+            with call.peak() as peak:
+                call()
+            peaks.append(peak.bytes)
+    return peaks
+
+
 def _repeats(entry: Entry, race: Race) -> bool:
-    far_behind = entry.median > max(SLOW_SECONDS, 2 * race.fastest(entry.role))
-    return not entry.fault and (entry.role == Role.OURS or not far_behind)
+    limit = max(SLOW_SECONDS[entry.role], 2 * race.fastest(entry.role))
+    return not entry.fault and entry.median <= limit
 
 
 def _take_turns(contestants: Sequence[tuple[Entry, Callable]], seconds: float) -> None:

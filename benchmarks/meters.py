@@ -3,6 +3,7 @@
 import contextlib
 import ctypes
 import math
+import platform
 import re
 import time
 from collections.abc import Iterator
@@ -10,6 +11,9 @@ from dataclasses import dataclass, field
 from pathlib import Path
 
 import jax
+
+_GLIBC = ctypes.CDLL(None) if platform.libc_ver()[0] == "glibc" else None
+_M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3
 
 
 @dataclass
@@ -51,18 +55,31 @@ class Peak:
 
 @contextlib.contextmanager
 def resident_peak() -> Iterator[Peak]:
-    """Record how far the block raises this process's resident memory (Linux only, else NaN)."""
+    """Record how far the block raises this process's resident memory (NaN without glibc)."""
     peak = Peak()
     try:
-        # Pages that malloc kept from earlier calls would be reused without being counted.
-        ctypes.CDLL(None).malloc_trim(0)
+        _GLIBC.malloc_trim(0)
         Path("/proc/self/clear_refs").write_text("5")
         before = _high_water_mark()
-    except (OSError, AttributeError, TypeError):
+    except (OSError, AttributeError):
         before = None
     yield peak
     if before is not None:
         peak.bytes = max(_high_water_mark() - before, 0)
+
+
+@contextlib.contextmanager
+def prompt_release() -> Iterator[None]:
+    """Have malloc return freed pages at once, since pages that it keeps are reused uncounted."""
+    if _GLIBC:
+        _GLIBC.mallopt(_M_TRIM_THRESHOLD, 0)
+    try:
+        yield
+    finally:
+        if _GLIBC:
+            # Any mallopt stops glibc adapting these two, so leave them where adapting ends.
+            _GLIBC.mallopt(_M_MMAP_THRESHOLD, 32 << 20)
+            _GLIBC.mallopt(_M_TRIM_THRESHOLD, 64 << 20)
 
 
 def _high_water_mark() -> int:

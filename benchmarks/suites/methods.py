@@ -16,9 +16,10 @@ TARGETS = {TINY: 8, SMALL: 4}
 
 def run(bench: Bench) -> None:
     for shape in bench.shapes([TINY, SMALL, MEDIUM], quick=[TINY]):
-        # Each method costs a compilation, so the second dtype runs the default alone.
         for dtype in bench.settings.dtypes if shape in TARGETS else [bench.dtype()]:
-            entrants = _contestants(bench, shape, dtype, every_method=dtype == bench.dtype())
+            # Each method costs a compilation, so the cases in between run the default alone.
+            every_method = dtype == bench.dtype() and (shape != SMALL or bench.settings.shapes)
+            entrants = _contestants(bench, shape, dtype, every_method)
             race = bench.race(f"methods {shape}", dtype, entrants)
             case = f"({shape}, {dtype})"
             if shape in TARGETS:

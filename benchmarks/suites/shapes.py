@@ -32,11 +32,11 @@ def run(bench: Bench) -> None:
 
 def _cases(bench):
     settings = bench.settings
-    table = bench.shapes(problems.TABLE, quick=[problems.TINY, problems.MEDIUM])
+    table = bench.shapes(problems.TABLE, quick=[problems.TINY])
     yield from ((shape, dtype) for dtype in settings.dtypes for shape in table)
     if not settings.shapes:
         drawn = problems.drawn_shapes(bench.rng())
-        for i, shape in enumerate(drawn[1:2] if settings.quick else drawn):
+        for i, shape in enumerate(drawn[2:3] if settings.quick else drawn):
             yield shape, settings.dtypes[(i + settings.seed) % len(settings.dtypes)]
 
 

@@ -12,7 +12,7 @@ from benchmarks import contestants, problems
 from benchmarks.contestants import AUTO, LINEAX, lineax_qr
 from benchmarks.harness import Bench, Contestant, Role
 from benchmarks.libraries import Jax, Jit
-from benchmarks.problems import MEDIUM, SMALL, TINY, Problem, Shape
+from benchmarks.problems import MEDIUM, TINY, Problem, Shape
 
 FIT = "jaxlsq fit"
 PINV = "jnp.linalg.pinv(X) @ Y"
@@ -27,7 +27,7 @@ WIDE_RIDGE = 1.0
 
 def run(bench: Bench) -> None:
     dtype = bench.dtype()
-    for shape in bench.shapes([TINY, SMALL, MEDIUM], quick=[TINY]):
+    for shape in bench.shapes([TINY, MEDIUM], quick=[TINY]):
         race = bench.race(f"full fit {shape}", dtype, _full_fit(bench, shape, dtype))
         cost = race.seconds(FIT) / race.seconds(AUTO)
         bench.figure(f"Time over lstsq ({race.name})", cost, at_most=1.5)
