@@ -8,12 +8,18 @@ from ._objective import rss, rss_gradient
 from ._solvers.cg import ConjugateGradient
 from ._solvers.gd import GradientDescent
 from ._solvers.problem import Trace
+from ._statistics.covariance import HAC, Cluster
+from ._statistics.distributions import adjust_pvalues
 from ._statistics.fit import Fit
+from ._statistics.hypothesis import FTest
 from ._statistics.solution import Solution
 from ._status import Status
 
 __all__ = [
+    "HAC",
+    "Cluster",
     "ConjugateGradient",
+    "FTest",
     "Fit",
     "FitWarning",
     "GradientCheck",
@@ -21,6 +27,7 @@ __all__ = [
     "Solution",
     "Status",
     "Trace",
+    "adjust_pvalues",
     "check_gradient",
     "fit",
     "lstsq",

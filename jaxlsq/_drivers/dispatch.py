@@ -46,7 +46,7 @@ def dispatch(compute: Compute[S], data: Data, layout: Layout, method: Method, **
 def _on_device(
     compute: Compute[S], data: Data, layout: Layout, method: Method, options: tuple[Any, ...]
 ) -> S:
-    data = jax.tree.map(lambda array: array.astype(layout.dtype), data)
+    data = jax.tree.map(lambda a: a.astype(layout.dtype), data)._replace(clusters=data.clusters)
     return compute(layout.problem(data, **dict(options)), method, layout.several_targets, True)
 
 

@@ -8,6 +8,7 @@ import numpy as np
 
 from .._solvers.problem import Problem
 from .arrays import AnyArray, as_array, narrow, on_device, working_dtype
+from .frames import check_indexes
 
 
 class Data(NamedTuple):
@@ -17,6 +18,7 @@ class Data(NamedTuple):
     y: AnyArray
     weights: AnyArray | None = None
     ridge: AnyArray | None = None
+    clusters: AnyArray | None = None  # integer codes [..., n, ways]
 
 
 class Layout(NamedTuple):
@@ -38,11 +40,12 @@ class Layout(NamedTuple):
             return array.reshape((1,) * (len(self.batch) + core - array.ndim) + array.shape)
 
         arrays = align(X, 2), align(Y, 2), align(data.weights, 1), align(data.ridge, 1)
-        return Problem(*arrays, **options)
+        return Problem(*arrays, clusters=align(data.clusters, 2), **options)
 
 
 def read(X: Any, y: Any, weights: Any = None, ridge: Any = None) -> tuple[Data, Layout]:
     """Check a call's arrays. A 1-D `X` is one feature, and None is no feature."""
+    check_indexes(X=X, y=y, weights=weights)
     y = as_array("y", y)
     if y.ndim == 0:
         raise ValueError("y must have shape [..., n] or [..., n, k], got a scalar")
@@ -62,14 +65,14 @@ def read(X: Any, y: Any, weights: Any = None, ridge: Any = None) -> tuple[Data, 
     if ridge is not None and ridge.dtype.kind == "c":
         raise TypeError(f"ridge must be real, got dtype {ridge.dtype}")
     if device:
-        row_axes = (-2 if X.ndim > 1 else -1, -2 if several_targets else -1, None, None)
+        row_axes = (-2 if X.ndim > 1 else -1, -2 if several_targets else -1, None, None, None)
         named = zip(Data._fields, data, row_axes, strict=True)
         data = Data(*(a if a is None else narrow(name, a, dtype, axis) for name, a, axis in named))
     return data, Layout(batch, several_targets, dtype, device)
 
 
 def _check_shapes(data: Data) -> tuple[tuple[int, ...], bool]:
-    X, y, weights, ridge = data
+    X, y, weights, ridge, _ = data
     *leading, n, p = (len(X), 1) if X.ndim == 1 else X.shape
     axes = len(leading) + 2
     if y.ndim not in (1, axes - 1, axes):

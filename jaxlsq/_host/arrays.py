@@ -6,6 +6,8 @@ from typing import Any
 import jax
 import numpy as np
 
+from .frames import to_numbers
+
 AnyArray = np.ndarray | jax.Array
 
 
@@ -18,6 +20,8 @@ def as_array(name: str, value: Any) -> AnyArray:
     """`value` as a numeric array, not copied if it is one. Masked entries and None become NaN."""
     if isinstance(value, jax.Array):
         return value
+    if (numbers := to_numbers(name, value)) is not None:
+        return numbers
     if isinstance(value, np.ma.MaskedArray):
         data = np.asarray(as_array(name, value.data))
         return np.where(np.ma.getmaskarray(value), np.nan, data)

@@ -77,7 +77,7 @@ class _Stage:
         self.problem, self.size, self.axis = problem, size, problem.X.ndim - 2
         self.buffers: dict[str, np.ndarray] = {}
         self.sliced: list[str] = []
-        for name in ("X", "Y", "weights", "ridge"):
+        for name in ("X", "Y", "weights", "ridge", "clusters"):
             if (source := getattr(problem, name)) is None:
                 continue
             shape = list(source.shape)
@@ -86,7 +86,7 @@ class _Stage:
             if self.axis and len(source) > 1:
                 shape[0] = size
                 self.sliced.append(name)
-            self.buffers[name] = aligned_zeros(shape, dtype)
+            self.buffers[name] = aligned_zeros(shape, source.dtype if name == "clusters" else dtype)
             if name not in self.sliced:
                 self._fill(name, source)
 

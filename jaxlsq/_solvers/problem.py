@@ -45,6 +45,7 @@ class Problem:
     min_obs: int = static(0)
     rcond: float | None = static(None)
     statistics: bool = static(False)  # whether the row count and the residual matter too
+    clusters: Array | None = None  # [..., n, ways]: integer codes, for the statistics alone
 
     def replace(self, **changes: Any) -> "Problem":
         return dataclasses.replace(self, **changes)

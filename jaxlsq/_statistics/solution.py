@@ -49,22 +49,22 @@ class Solution:
 
     def __repr__(self) -> str:
         name = type(self).__name__
-        if not _is_concrete(self.status):
+        if not (is_concrete(self.status) and self.status.dtype == np.int32):
             return f"{name}(coef={self.coef!r}, status={self.status!r})"
-        lines = [_show(field, getattr(self, field)) for field in self._shown()]
+        lines = [show(field, getattr(self, field)) for field in self._shown()]
         lines.append(f"status={describe_status(self.status)}")
         return f"{name}(\n" + "".join(f"    {line},\n" for line in lines) + ")"
 
 
-def _show(field: str, values: Values) -> str:
+def show(field: str, values: Values) -> str:
     with np.printoptions(precision=6, threshold=24, edgeitems=2):
         text = np.array2string(np.asarray(values), separator=", ", prefix=f"    {field}=")
     return f"{field}={text}"
 
 
-def _is_concrete(value: Any) -> bool:
+def is_concrete(value: Any) -> bool:
     is_array = isinstance(value, np.ndarray | np.generic | jax.Array)
-    return is_array and not isinstance(value, jax.core.Tracer) and value.dtype == np.int32
+    return is_array and not isinstance(value, jax.core.Tracer)
 
 
 def describe_status(status: Values) -> str:

@@ -1,0 +1,180 @@
+"""Tail areas of the t, F and χ² distributions, and the false-discovery adjustment.
+
+Areas are found as logarithms, with a small relative error however far out they lie and however many
+degrees of freedom there are. JAX's `betainc` has neither property, and NumPy has none.
+"""
+
+import math
+import numbers
+from typing import Any
+
+import numpy as np
+
+from .._host.arrays import as_array, namespace, on_device
+from .portable import fold, only, portable
+from .solution import Values
+
+# By the bytes of the dtype: how far past the mean the upper tail is still found as one minus the
+# lower, which trades digits for speed, and the depth at which the fraction for t has converged.
+REACH = {8: 3.0, 4: 1.0}
+DEPTH = {8: 24, 4: 12}
+# Stirling's series for log Γ, which is exact to rounding from STIRLING_FROM up.
+STIRLING = (1 / 12, -1 / 360, 1 / 1260, -1 / 1680, 1 / 1188, -691 / 360360, 1 / 156)
+STIRLING_FROM = 10
+# Newton's method for a quantile has converged by then, for any level and degrees of freedom.
+QUANTILE_STEPS = 6
+
+
+@portable
+def log_f_tail(f: Values, numerator: Values, denominator: Values, *, most: int) -> Values:
+    """log P(F > f). `most` bounds the `numerator`'s degrees of freedom; the others may be infinite."""
+    defined = (f >= 0) & (numerator > 0) & (denominator > 0)
+    a, b = _half(denominator, f), _half(numerator, f)
+    inside = defined & (f > 0) & (f < np.inf)
+    log_tail = _log_beta_tail(only(inside, f, 1) * (b / a), a, b, most)
+    return only(defined, only(f != 0, only(f != np.inf, log_tail, -np.inf), 0))
+
+
+@portable
+def log_t_tail(t: Values, df: Values) -> Values:
+    """log P(|T| > |t|)."""
+    t = only(t == t, t)
+    return log_f_tail(t * t, 1, df, most=1)
+
+
+@portable
+def t_quantile(df: Values, *, level: float) -> Values:
+    """The t with P(|T| < t) = `level`."""
+    xp, a = namespace(df), _half(df, df)
+    goal, log_scale = math.log1p(-level), _log_reciprocal_beta(a, _half(1, df))
+
+    # log(−log tail) is almost linear in log z, for z = t²/df.
+    def newton(z: Values, _: Values) -> Values:
+        log_tail = _log_beta_tail(z, a, _half(1, df), 1)
+        slope = xp.exp(_log_kernel(z, a, 0.5) + log_scale - log_tail) / -log_tail
+        return z * xp.exp(xp.log(goal / log_tail) / slope)
+
+    # The tail is under (1 + z)^−a, so this starts from above.
+    z = fold(newton, xp.expm1(-goal / a), xp.arange(QUANTILE_STEPS))
+    return only(df > 0, xp.sqrt(2 * a * z))
+
+
+def _half(df: Values, like: Values) -> Values:
+    """Half of `df`, made safe. Beyond the cap, the distribution is its limit to rounding."""
+    xp = namespace(like)
+    df = xp.asarray(df, like.dtype)
+    if xp is np and df.size and (df == df.flat[0]).all():  # The work on `df` is then done once.
+        df = df.flat[0]
+    return xp.minimum(only(df > 0, df, 1), 1024 / np.finfo(like.dtype).eps) / 2
+
+
+def _log_beta_tail(z: Values, a: Values, b: Values, most: int) -> Values:
+    """log Iₓ(a, b) for x = 1 / (1 + z). Working from z keeps the digits of both x and 1 − x."""
+    xp, size = namespace(z), z.dtype.itemsize
+    depth = DEPTH[size] + 4 * math.ceil(math.sqrt(most) - 1)
+    switch = (b + REACH[size]) / (a + REACH[size])
+    far = z > switch
+    log_density = _log_kernel(z, a, b) + _log_reciprocal_beta(a, b)
+
+    def upper(z: Values, a: Values, b: Values, log_density: Values) -> Values:
+        return log_density + xp.log((1 + 1 / z) / (a * _fraction(1 / z, a, b, depth)))
+
+    def lower(z: Values, a: Values, b: Values, log_density: Values) -> Values:
+        return xp.log1p(-xp.exp(log_density) * (1 + z) / (b * _fraction(z, b, a, depth)))
+
+    if xp is not np:
+        near = lower(xp.where(far, switch, z), a, b, only(~far, log_density, -np.inf))
+        return xp.where(far, upper(xp.where(far, z, switch), a, b, log_density), near)
+    result = np.empty_like(z)
+    for side, tail in ((far, upper), (~far, lower)):
+        if side.all():
+            return tail(z, a, b, log_density)
+        if (at := np.flatnonzero(side)).size:
+            parts = (
+                np.broadcast_to(v, z.shape).take(at) if v.ndim else v
+                for v in (z, a, b, log_density)
+            )
+            result.put(at, tail(*parts))
+    return result
+
+
+def _fraction(w: Values, a: Values, b: Values, depth: int) -> Values:
+    """`1 / ₂F₁(1 − b, 1; a + 1; −w)`, by Gauss's continued fraction from its far end."""
+
+    def step(rest: Values, m: Values) -> Values:
+        middle = a + (2 * m + 1)
+        rest = 1 + (a + b + m) / middle * ((m + 1) / (middle + 1)) * w / rest
+        return 1 + (a + m) / (a + 2 * m) * ((m + 1 - b) / middle) * w / rest
+
+    xp = namespace(w)
+    return fold(step, xp.ones_like(w), xp.arange(depth - 1, -1, -1, dtype=w.dtype))
+
+
+def _log_kernel(z: Values, a: Values, b: Values) -> Values:
+    """log xᵃ(1 − x)ᵇ."""
+    xp = namespace(z)
+    return -a * xp.log1p(z) - b * xp.log1p(1 / z)
+
+
+def _log_reciprocal_beta(a: Values, b: Values) -> Values:
+    """−log B(a, b), without the cancellation among three large log Γ."""
+    xp = namespace(a)
+    leading = (
+        a * xp.log1p(b / a) + b * xp.log1p(a / b) + xp.log(a / (a + b) * b / (2 * math.pi)) / 2
+    )
+    return leading + _stirling_error(a + b) - _stirling_error(a) - _stirling_error(b)
+
+
+def _stirling_error(a: Values) -> Values:
+    """log Γ(a) − (a − ½) log a + a − ½ log 2π."""
+    xp = namespace(a)
+    small = a < STIRLING_FROM
+    steps = only(small, a, 1)[..., None] + xp.arange(STIRLING_FROM, dtype=a.dtype)[(None,) * a.ndim]
+    climbed = ((steps + 0.5) * xp.log1p(1 / steps) - 1).sum(-1)
+    a = xp.where(small, a + STIRLING_FROM, a)
+    series = xp.polyval(xp.asarray(STIRLING[::-1], a.dtype), 1 / (a * a)) / a
+    return series + only(small, climbed, 0)
+
+
+def check_level(level: Any) -> float:
+    if not (isinstance(level, numbers.Real) and 0 < float(level) < 1):
+        raise ValueError(
+            f"level must be a Python number between 0 and 1, as in 0.95; got {level!r}"
+        )
+    return float(level)
+
+
+def adjust_pvalues(pvalues: Any, axis: int | tuple[int, ...] | None = None) -> Values:
+    """Benjamini and Hochberg's adjusted p-values. NaN stays NaN, and does not count as a test.
+
+    Calling those under q discoveries keeps the expected share of false ones under q.
+
+    Args:
+        pvalues: An array of any shape.
+        axis: The axes along which tests form one family; by default all.
+
+    Example:
+        >>> adjust_pvalues([0.01, float("nan"), 0.04, 0.03])
+        array([0.03,  nan, 0.04, 0.04])
+    """
+    p = as_array("pvalues", pvalues)
+    if not on_device(p) and ((p < 0) | (p > 1)).any():
+        raise ValueError("pvalues must lie between 0 and 1, or be NaN")
+    axes = np.lib.array_utils.normalize_axis_tuple(range(p.ndim) if axis is None else axis, p.ndim)
+    return _step_up(p * 1.0, axes=axes)
+
+
+@portable
+def _step_up(p: Values, *, axes: tuple[int, ...]) -> Values:
+    xp, last = namespace(p), tuple(range(-len(axes), 0))
+    moved = xp.moveaxis(p, axes, last)
+    size = math.prod(p.shape[axis] for axis in axes)
+    flat = moved.reshape(*moved.shape[: p.ndim - len(axes)], size)
+    tested = flat == flat
+    order = xp.argsort(only(tested, flat, np.inf), -1)
+    ranks = xp.arange(1, size + 1, dtype=p.dtype)[(None,) * (flat.ndim - 1)]
+    count = tested.sum(-1, keepdims=True).astype(p.dtype)
+    bounds = only(ranks <= count, xp.take_along_axis(flat, order, -1) * (count / ranks), 1)
+    least = xp.minimum.accumulate(bounds[..., ::-1], -1)[..., ::-1]
+    adjusted = only(tested, xp.take_along_axis(least, xp.argsort(order, -1), -1))
+    return xp.moveaxis(adjusted.reshape(moved.shape), last, axes)
