@@ -9,10 +9,6 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
-# Up to this order, Cholesky unrolled across the batch beats LAPACK and compiles in half a second.
-UNROLLED_ORDER = 8
-# Below this many matrices, LAPACK's cost per call is less than that of compiling the unrolled form.
-UNROLLED_BATCH = 64
 # Before this release a batched LAPACK call blocks a CPU pool thread while it waits for the others,
 # so that two calls at once can deadlock. Calls on single matrices do not use the pool.
 SAFE_BATCHED_LAPACK = (0, 12)
@@ -45,32 +41,15 @@ def identity_like(A: Array) -> Array:
 
 def inverse_cholesky(G: Array) -> Array:
     """The upper triangle W with `W Wᵀ = G⁻¹`; not finite unless G is positive definite."""
-    if G.shape[-1] <= UNROLLED_ORDER and math.prod(G.shape[:-2]) >= UNROLLED_BATCH:
-        return _unrolled_inverse_cholesky(G)
-    return lapack_inverse_cholesky(G)
+    return 1 / jnp.sqrt(G) if G.shape[-1] == 1 else _inverse_cholesky(G)
 
 
 @_lapack
-def lapack_inverse_cholesky(G: Array) -> Array:
-    """`inverse_cholesky` by the platform's library, which compiles at once."""
+def _inverse_cholesky(G: Array) -> Array:
     L = lax.linalg.cholesky(G, symmetrize_input=False)
     return lax.linalg.triangular_solve(
         L, identity_like(G), left_side=True, lower=True, transpose_a=True
     )
-
-
-def _unrolled_inverse_cholesky(G: Array) -> Array:
-    # Eliminating [G | I] gives [R | Wᵀ]. The two triangles share one array: row j holds Wᵀ up to
-    # its diagonal and R beyond it.
-    p = G.shape[-1]
-    column = jnp.expand_dims(jnp.arange(p), range(G.ndim - 2))
-    rows: list[Array] = []
-    for j in range(p):
-        row = jnp.where(column >= j, G[..., j, :], 0)
-        for i, above in enumerate(rows):
-            row -= above[..., j, None] * jnp.where((column <= i) | (column >= j), above, 0)
-        rows.append(jnp.where(column == j, 1, row) / jnp.sqrt(row[..., j, None]))
-    return jnp.triu(jnp.stack(rows, -1))
 
 
 @_lapack

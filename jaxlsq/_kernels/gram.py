@@ -6,26 +6,38 @@ from typing import NamedTuple
 import jax.numpy as jnp
 from jax import Array
 
-from .products import FUSED_COLUMNS, einsum, fused_vecmat, matmul, sums
+from .blocks import Upper, Vector, cut, cut_upper, is_unrolled, join
+from .products import FUSED_COLUMNS, SUMS_PER_PASS, einsum, fused_vecmat, matmul, sums
 
+# Under this many rows in all, a library's product is as fast, and compiles much sooner.
+FUSED_ROWS = 4096
 # The pairwise products of a shared X are tabulated if they hold at most this many numbers a row.
 MAX_TABLE_WIDTH = 4096
 
 
 class Moments(NamedTuple):
-    """Weighted sums over rows. The last three are None unless they were asked for."""
+    """Weighted sums over rows. The last three are None unless they were asked for.
 
-    xx: Array  # [..., p, p]
-    xy: Array  # [..., k, p]
+    `xx`, `xy` and `x` are either whole arrays or cut into blocks.
+    """
+
+    xx: Array | Upper  # [..., p, p]
+    xy: Array | Vector  # [..., k, p]
     yy: Array  # [..., k]
-    x: Array | None  # [..., p]
+    x: Array | Vector | None  # [..., p]
     y: Array | None  # [..., k]
     weight: Array | None  # [...]
 
 
 def is_fused(X: Array, Y: Array) -> bool:
     """Whether `moments` reads its operands through fused loops, so that none is ever stored."""
-    return X.shape[-1] <= FUSED_COLUMNS and Y.shape[-1] == 1
+    rows = math.prod(jnp.broadcast_shapes(X.shape[:-1], Y.shape[:-1]))
+    return X.shape[-1] <= FUSED_COLUMNS and Y.shape[-1] == 1 and rows >= FUSED_ROWS
+
+
+def is_one_pass(X: Array, Y: Array, first: bool) -> bool:
+    """Whether a single loop makes all the sums, so that XLA need not even copy out a slice of X."""
+    return is_fused(X, Y) and math.comb(X.shape[-1] + first + 2, 2) <= SUMS_PER_PASS
 
 
 def is_tabulated(X: Array, batch: tuple[int, ...]) -> bool:
@@ -57,13 +69,30 @@ def _fused_moments(X: Array, y: Array, w: Array | None, first: bool) -> Moments:
     pairs = [(i, j) for i in range(len(columns)) for j in range(i + 1)]
     total = dict(zip(pairs, sums([weighted[i] * columns[j] for i, j in pairs]), strict=True))
 
-    def row(i: int) -> Array:
-        return jnp.stack([total[max(i, j), min(i, j)] for j in range(p)], -1)
+    def row(i: int) -> Vector:
+        return [total[i, j][..., None] for j in range(p)]
 
-    second = jnp.stack([row(i) for i in range(p)], -2), row(p)[..., None, :], total[p, p][..., None]
+    xx = {(j, i): total[i, j][..., None, None] for i, j in pairs if i < p}
+    second = xx, [block[..., None] for block in row(p)], total[p, p][..., None]
     if not first:
         return Moments(*second, None, None, None)
     return Moments(*second, row(p + 1), total[p + 1, p][..., None], total[p + 1, p + 1])
+
+
+def in_blocks(moments: Moments) -> tuple[Upper, Vector, Vector | None]:
+    """`xx`, `xy` and `x`, cut as suits the size of the batch."""
+    xx, xy, x = moments.xx, moments.xy, moments.x
+    if isinstance(xx, dict):
+        assert isinstance(xy, list) and (x is None or isinstance(x, list))
+        side = range(len(xy))
+        if is_unrolled(len(xy), xy[0].shape[:-2]):
+            return xx, xy, x
+        flat = join([xx[min(i, j), max(i, j)] for i in side for j in side])
+        xx = flat.reshape(*flat.shape[:-2], len(xy), len(xy))
+        xy, x = join(xy), None if x is None else join(x)
+    assert not isinstance(xy, list) and not isinstance(x, list)
+    count = xx.shape[-1] if is_unrolled(xx.shape[-1], xx.shape[:-2]) else 1
+    return cut_upper(xx, count), cut(xy, count), None if x is None else cut(x, count)
 
 
 def tabulated_moments(X: Array, Y: Array, w: Array, first: bool) -> Moments:

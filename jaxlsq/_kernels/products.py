@@ -40,21 +40,16 @@ def is_shared(A: Array, v: Array) -> bool:
 
 def matvec(A: Array, v: Array) -> Array:
     """`A v` for `A` `[..., n, p]` and `v` `[..., p]`."""
-    if is_shared(A, v):
+    if A.shape[-1] > 1 and is_shared(A, v):
         return einsum("...np,...p->...n", A, v)
-    if 0 < A.shape[-1] <= FUSED_COLUMNS:
-        terms = (A[..., j] * v[..., j, None] for j in range(A.shape[-1]))
-        return functools.reduce(operator.add, terms)
-    return (A * v[..., None, :]).sum(-1)
+    return dot(A, v[..., None, :])
 
 
 def vecmat(u: Array, A: Array) -> Array:
     """`Aᵀ u` for `u` `[..., n]` and `A` `[..., n, p]`."""
-    if is_shared(A, u):
+    if A.shape[-2] > 1 and is_shared(A, u):
         return einsum("...n,...np->...p", u, A)
-    if A.shape[-2] <= FUSED_COLUMNS:
-        return matvec(A.mT, u)
-    return (A * u[..., None]).sum(-2)
+    return dot(A, u[..., None], -2)
 
 
 def fused_vecmat(u: Array, A: Array) -> Array:
@@ -64,22 +59,36 @@ def fused_vecmat(u: Array, A: Array) -> Array:
     return jnp.stack(sums([A[..., j] * u for j in range(A.shape[-1])]), -1)
 
 
-def dot(u: Array, v: Array) -> Array:
-    """The inner product along the last axis."""
-    return matvec(u[..., None, :], v)[..., 0]
+def dot(u: Array, v: Array, axis: int = -1) -> Array:
+    """The inner product along `axis`. A short one is unrolled, to fuse with its neighbours."""
+    if not 0 < u.shape[axis] == v.shape[axis] <= FUSED_COLUMNS:
+        return (u * v).sum(axis)
+    return functools.reduce(operator.add, map(operator.mul, _unstack(u, axis), _unstack(v, axis)))
+
+
+def _unstack(v: Array, axis: int) -> list[Array]:
+    return [lax.index_in_dim(v, j, v.ndim + axis, keepdims=False) for j in range(v.shape[axis])]
 
 
 def norm(v: Array, axis: int = -1) -> Array:
     """The Euclidean length, free of overflow and underflow in the squares."""
-    largest = jnp.max(jnp.abs(v), axis, keepdims=True, initial=0)
+    peak = jnp.max(jnp.abs(v), axis, keepdims=True, initial=0)
     # The barrier keeps XLA from dividing by the square instead.
-    scaled = lax.optimization_barrier(v / nonzero(largest))
-    return largest.squeeze(axis) * jnp.sqrt(jnp.square(scaled).sum(axis))
+    scaled = lax.optimization_barrier(v / nonzero(peak))
+    return peak.squeeze(axis) * jnp.sqrt(jnp.square(scaled).sum(axis))
 
 
 def nonzero(divisor: Array) -> Array:
     """`divisor` with ones in place of zeros, for quotients whose numerator is then zero too."""
     return jnp.where(divisor == 0, 1, divisor)
+
+
+def diagonal(A: Array) -> Array:
+    """`[..., p, p]` to `[..., p]`, as a strided slice, which fuses where a gather would not."""
+    p = A.shape[-1]
+    if p == 1:
+        return A[..., 0]
+    return lax.slice_in_dim(A.reshape(*A.shape[:-2], p * p), 0, None, p + 1, -1)
 
 
 def diagonal_matrix(v: Array) -> Array:

@@ -9,10 +9,11 @@ Between rungs, NOT_CONVERGED marks a problem for the second and ILL_CONDITIONED 
 
 import dataclasses
 
+import jax
 import jax.numpy as jnp
 from jax import Array
 
-from .._kernels.products import dot, vecmat
+from .._kernels.products import dot
 from .._status import Status
 from .cholesky import (
     GRAM_ERROR,
@@ -22,10 +23,11 @@ from .cholesky import (
     is_refinable,
     newton_step,
     solve_normal_equations,
+    tile_size,
 )
 from .precise import Precise
 from .problem import Estimate, Factor, Problem, Solved, status_where
-from .tiling import repair
+from .tiling import map_tiles, repair
 
 # The promise: an error under eps·((PROMISE + 10κ)‖z‖ + 10κ²‖r‖).
 PROMISE = 1000
@@ -51,11 +53,15 @@ class Auto:
     def solve(self, problem: Problem) -> Solved:
         if problem.X.shape[-2] < problem.X.shape[-1] and problem.ridge is None:
             return Precise(THIRD_RUNG_ERROR).solve(problem)
-        state = _first_rung(problem)
-        state = repair(
-            _second_rung, problem, state, state[1][0].status == Status.NOT_CONVERGED.value
-        )
-        (factor, _), (estimate, _) = state
+
+        def first_two_rungs(start: Array, tile: Problem) -> Solved:
+            state = _first_rung(tile)
+            flagged = state[1][0].status == Status.NOT_CONVERGED.value
+            flagged = jnp.broadcast_to(flagged, (*tile.batch, flagged.shape[-1]))
+            (factor, _), (estimate, _) = repair(_second_rung, problem, state, flagged, start=start)
+            return factor, estimate
+
+        factor, estimate = map_tiles(first_two_rungs, tile_size(problem), problem)
         return repair(
             lambda tile, *_: Precise(THIRD_RUNG_ERROR).solve_tile(tile),
             problem,
@@ -92,9 +98,10 @@ def judge(problem: Problem, designs: Designs, targets: Targets) -> tuple[Designs
     # Digits of a coefficient far below its standard error are not worth a second pass.
     scatter = residual / jnp.sqrt(factor.nobs.astype(residual.dtype))[..., None]
     noise = jnp.sqrt(conditioning.worst)[..., None] * sizes.terms
-    for signal, extra in _signals(factor, estimate):
-        floor = jnp.maximum(signal, scatter[..., None])
-        done &= (noise[..., None] + extra <= FIRST_RUNG_ERROR * floor).all(-1)
+    done &= noise <= FIRST_RUNG_ERROR * jnp.maximum(sizes.weakest, scatter)
+    if problem.intercept:
+        signal, extra = _intercept_signal(conditioning, estimate, sizes)
+        done &= noise + extra <= FIRST_RUNG_ERROR * jnp.maximum(signal, scatter)
     if problem.statistics:  # The residual sum of squares came from a subtraction.
         done &= jnp.square(sizes.terms / residual) <= FIRST_RUNG_ERROR
 
@@ -115,14 +122,19 @@ def _second_rung(problem: Problem, designs: Designs, targets: Targets) -> tuple[
 
     done = sizes.terms <= MAX_SHIFT_LOSS * (sizes.scaled_coef + estimate.residual)
     done &= conditioning.shift_loss[..., None] <= MAX_SHIFT_LOSS
-    for signal, extra in _signals(factor, estimate):
-        error = noise[..., None] + extra
-        # A coefficient that the rounding of y alone could erase has no digits to find.
-        erased = signal <= eps * sizes.terms[..., None]
-        done &= ((error <= tolerance * signal) | erased).all(-1)
+
+    def is_known(signal: Array, error: Array) -> Array:
+        # A number that the rounding of y alone could erase has no digits to find.
+        return (error <= tolerance * signal) | (signal <= eps * sizes.terms)
+
+    assert factor.root is not None
+    signals = jnp.abs(estimate.coef) / jnp.sqrt(dot(factor.root, factor.root))[..., None, :]
+    done &= jax.vmap(is_known, (-1, None), -1)(signals, noise).all(-1)
+    if problem.intercept:
+        signal, extra = _intercept_signal(conditioning, estimate, sizes)
+        done &= is_known(signal, noise + extra)
     if problem.statistics:
-        residual = estimate.residual
-        done &= (sizes.terms <= tolerance * residual) | (residual <= eps * sizes.terms)
+        done &= is_known(estimate.residual, sizes.terms)
 
     refined = (before.status == Status.OK.value) | (before.status == Status.NOT_CONVERGED.value)
     verdict = status_where((~done & (before.status != Status.OK.value), Status.ILL_CONDITIONED))
@@ -130,23 +142,11 @@ def _second_rung(problem: Problem, designs: Designs, targets: Targets) -> tuple[
     return designs, (estimate._replace(status=status), sizes)
 
 
-def _signals(factor: Factor, estimate: Estimate) -> list[tuple[Array, Array | float]]:
-    """For each parameter, the least change in y that would erase it, in the units of y.
-
-    With it comes the size, in the same units, of the terms that cancel in forming the parameter.
-    """
-    assert factor.root is not None
-    root = factor.root[..., None, :, :]
-    signals: list[tuple[Array, Array | float]] = [
-        (jnp.abs(estimate.coef) / jnp.sqrt(dot(root, root)), 0.0)
-    ]
-    if factor.shift is not None and factor.offset is not None and factor.unit is not None:
-        assert estimate.intercept is not None and estimate.level is not None
-        mean = (factor.shift + factor.offset)[..., None, :]
-        leverage = vecmat(mean, root)
-        reach = jnp.sqrt(dot(leverage, leverage) + factor.unit[..., None] ** -2)
-        terms = jnp.abs(estimate.level) + dot(jnp.abs(mean), jnp.abs(estimate.coef))
-        signals.append(
-            ((jnp.abs(estimate.intercept) / reach)[..., None], (terms / reach)[..., None])
-        )
-    return signals
+def _intercept_signal(
+    conditioning: Conditioning, estimate: Estimate, sizes: Sizes
+) -> tuple[Array, Array]:
+    """The least change in y that would erase the intercept, and the like for the terms in it."""
+    assert conditioning.reach is not None
+    assert estimate.intercept is not None and sizes.cancelled is not None
+    reach = conditioning.reach[..., None]
+    return jnp.abs(estimate.intercept) / reach, sizes.cancelled / reach

@@ -7,15 +7,32 @@ from typing import NamedTuple
 import jax.numpy as jnp
 from jax import Array, lax
 
-from .._kernels import gram
-from .._kernels.factorisations import inverse_cholesky
-from .._kernels.products import diagonal_matrix, dot, fused_vecmat, matvec, nonzero, sums, vecmat
+from .._kernels import blocks, gram
+from .._kernels.products import (
+    diagonal,
+    diagonal_matrix,
+    dot,
+    fused_vecmat,
+    matvec,
+    nonzero,
+    sums,
+    vecmat,
+)
 from .._status import Status
 from .precise import rss_after_step
-from .problem import Drop, Estimate, Factor, Problem, Solved, count_rows, status_where
-from .rank import column_scale, condition, surely_full_rank
+from .problem import (
+    DEFAULT_RCOND_IN_EPS,
+    Drop,
+    Estimate,
+    Factor,
+    Problem,
+    Solved,
+    count_rows,
+    status_where,
+)
+from .rank import condition, surely_full_rank
 from .scaling import common_shift, survey
-from .tiling import map_problems, sum_rows
+from .tiling import TILE_BYTES, map_problems, map_tiles, sum_rows
 
 # Rows summed one after another. Equal terms bias the rounding, by up to a quarter of this in eps.
 FUSED_ROWS = 256
@@ -25,6 +42,10 @@ PRODUCT_ROWS = 2048
 SHIFT_SAMPLES = 4
 # The error of an entry of the scaled Gram matrix, in eps.
 GRAM_ERROR = 4
+# The arrays of about p × p numbers that one problem keeps alive at once.
+WORKSPACE_MATRICES = 2
+# A workspace of this many tiles is still recycled by the allocator.
+UNTILED_TILES = 8
 
 
 class Conditioning(NamedTuple):
@@ -33,6 +54,7 @@ class Conditioning(NamedTuple):
     worst: Array  # [...]: bounds the inverse's largest eigenvalue; not finite if the factor failed
     least: Array  # [...]: κ² is at least this
     shift_loss: Array  # [...]: the largest ratio of a summed square to the centred one
+    reach: Array | None  # [...]: how far the intercept moves for a unit change in y
 
 
 class Sizes(NamedTuple):
@@ -40,6 +62,8 @@ class Sizes(NamedTuple):
 
     terms: Array  # [..., k]: of the scaled coefficients and y, as they were summed
     scaled_coef: Array  # [..., k]: of the coefficients of the centred, unit columns
+    weakest: Array  # [..., k]: of the least change in y that would erase some coefficient
+    cancelled: Array | None  # [..., k]: of the terms whose difference is the intercept
 
 
 @dataclasses.dataclass(frozen=True)
@@ -50,26 +74,52 @@ class Cholesky:
     """
 
     def solve(self, problem: Problem) -> Solved:
-        (factor, conditioning), (estimate, sizes) = solve_normal_equations(problem)
-        error = GRAM_ERROR * problem.eps * amplification(problem, conditioning) * sizes.terms
-        allowed = problem.eps**0.5 * sizes.scaled_coef
-        allowed += 10 * problem.eps * conditioning.least[..., None] * estimate.residual
-        trusted = (error <= allowed) & is_refinable(problem, conditioning)
-        if problem.statistics:  # The residual's length from the moments has only half its digits.
-            estimate = estimate._replace(
-                residual=map_problems(newton_step, problem, factor, estimate).residual
-            )
+        factor, estimate = map_tiles(lambda _, tile: _solve_tile(tile), tile_size(problem), problem)
+        suspect = estimate.status == Status.ILL_CONDITIONED.value
         invalid = lax.cond(
-            trusted.all(),
-            lambda: jnp.zeros_like(trusted),
+            suspect.any(),
             lambda: map_problems(lambda tile: survey(tile).invalid, problem),
+            lambda: jnp.zeros_like(suspect),
         )
-        status = status_where(
-            (~trusted, Status.ILL_CONDITIONED),
+        verdict = status_where(
             (factor.nobs[..., None] < problem.min_obs, Status.TOO_FEW_ROWS),
             (invalid, Status.INVALID_DATA),
         )
-        return factor, estimate._replace(status=status)
+        return factor, estimate._replace(status=jnp.maximum(estimate.status, verdict))
+
+
+def _solve_tile(problem: Problem) -> Solved:
+    (factor, conditioning), (estimate, sizes) = solve_normal_equations(problem)
+    error = GRAM_ERROR * problem.eps * amplification(problem, conditioning) * sizes.terms
+    allowed = problem.eps**0.5 * sizes.scaled_coef
+    allowed += 10 * problem.eps * conditioning.least[..., None] * estimate.residual
+    trusted = (error <= allowed) & is_refinable(problem, conditioning)
+    if problem.statistics:  # The residual's length from the moments has only half its digits.
+        refined = map_problems(newton_step, problem, factor, estimate)
+        estimate = estimate._replace(residual=refined.residual)
+    return factor, estimate._replace(status=status_where((~trusted, Status.ILL_CONDITIONED)))
+
+
+def tile_size(problem: Problem) -> int:
+    """How many problems `solve_normal_equations` should be given at once.
+
+    Touching fresh memory costs more than the arithmetic, so a tile's workspace is kept small.
+    """
+    X, Y = problem.X, problem.Y
+    (n, p), k = X.shape[-2:], Y.shape[-1]
+    workspace, data = WORKSPACE_MATRICES * (p + 1) * (p + k), n * (p + k)
+    budget = TILE_BYTES // X.dtype.itemsize
+    if gram.is_tabulated(X, problem.replace(ridge=None).design_batch):
+        return budget // (workspace + n * (1 + k))
+    altered = problem.weights is not None or problem.drop is not Drop.NOTHING or problem.intercept
+    in_place = n <= FUSED_ROWS if gram.is_fused(X, Y) else n <= PRODUCT_ROWS and not altered
+    if in_place and gram.is_one_pass(X, Y, problem.intercept):
+        return budget // workspace
+    # Cutting tiles copies X, which is worth avoiding if the whole workspace is small beside it.
+    count = math.prod(problem.batch)
+    if in_place and count * workspace <= max(count * data // 4, UNTILED_TILES * budget):
+        return count
+    return budget // (workspace + data)
 
 
 def amplification(problem: Problem, conditioning: Conditioning) -> Array:
@@ -90,21 +140,11 @@ def solve_normal_equations(
     block = FUSED_ROWS if gram.is_fused(data.X, data.Y) else PRODUCT_ROWS
     shift, level = _sample_means(data) if problem.intercept else (None, None)
     if gram.is_tabulated(data.X, data.design_batch):
-        if shift is not None:
-            shift = common_shift(shift, data.X.shape[:-2])
-        moments, nobs = map_problems(_tabulated_moments, data, shift, level)
-    elif gram.is_fused(data.X, data.Y) or _is_plain(data):
-        moments, nobs = sum_rows(_moments, data, shift, level, block=block)
+        shift = None if shift is None else common_shift(shift, data.X.shape[:-2])
+        moments, nobs = sum_rows(_tabulated_moments, data, shift, level, block=PRODUCT_ROWS)
     else:
-        moments, nobs = map_problems(
-            lambda *tile: sum_rows(_moments, *tile, block=block), data, shift, level
-        )
+        moments, nobs = sum_rows(_moments, data, shift, level, block=block)
     return solve_moments(moments, shift, level, nobs, problem.ridge, problem.cutoff)
-
-
-def _is_plain(problem: Problem) -> bool:
-    """Whether X enters the product as it stands, with no altered copy to keep small."""
-    return problem.weights is None and problem.drop is Drop.NOTHING and not problem.intercept
 
 
 def _sample_means(problem: Problem) -> tuple[Array, Array]:
@@ -117,7 +157,7 @@ def _sample_means(problem: Problem) -> tuple[Array, Array]:
         X=problem.X[..., picked, :], Y=problem.Y[..., picked, :], weights=weights
     ).rows()
     w = jnp.ones_like(X[..., 0]) if w is None else w
-    share = w / nonzero(w.sum(-1, keepdims=True))
+    share = w / nonzero(dot(w, jnp.ones_like(w))[..., None])
     return vecmat(share, X), vecmat(share, Y)
 
 
@@ -131,21 +171,16 @@ def _poison_negative(w: Array | None) -> Array | None:
 
 
 def _tabulated_moments(
-    tile: Problem, shift: Array | None, level: Array | None
+    rows: Problem, shift: Array | None, level: Array | None
 ) -> tuple[gram.Moments, Array]:
-    def block_moments(
-        rows: Problem, shift: Array | None, level: Array | None
-    ) -> tuple[gram.Moments, Array]:
-        _, Y, w = rows.rows(shift, level)
-        assert w is not None
-        X = rows.X if shift is None else rows.X - shift[..., None, :]
-        # A bad row of the shared X must fail only the problems in which it counts.
-        bad = ~jnp.isfinite(X * X).all(-1)
-        poisoned = jnp.where((w < 0) | (bad & (w != 0)), jnp.nan, w)
-        X = jnp.where(bad[..., None], 0, X)
-        return gram.tabulated_moments(X, Y, poisoned, rows.intercept), count_rows(w, X)
-
-    return sum_rows(block_moments, tile, shift, level, block=PRODUCT_ROWS)
+    _, Y, w = rows.rows(shift, level)
+    assert w is not None
+    X = rows.X if shift is None else rows.X - shift[..., None, :]
+    # A bad row of the shared X must fail only the problems in which it counts.
+    bad = ~jnp.isfinite(X * X).all(-1)
+    poisoned = jnp.where((w < 0) | (bad & (w != 0)), jnp.nan, w)
+    X = jnp.where(bad[..., None], 0, X)
+    return gram.tabulated_moments(X, Y, poisoned, rows.intercept), count_rows(w, X)
 
 
 def solve_moments(
@@ -157,62 +192,82 @@ def solve_moments(
     cutoff: float,
 ) -> tuple[tuple[Factor, Conditioning], tuple[Estimate, Sizes]]:
     """Solve from the moments of `[X − shift, Y − level]`, with an intercept if there is a shift."""
-    G, xy, yy = moments.xx, moments.xy, moments.yy
-    p, info = G.shape[-1], jnp.finfo(G.dtype)
+    G, xy, x = gram.in_blocks(moments)
+    G, yy, side, info = dict(G), moments.yy, len(xy), jnp.finfo(moments.yy.dtype)
+    p = side * xy[0].shape[-1]
     if ridge is not None:
-        ridge = jnp.broadcast_to(ridge, (*ridge.shape[:-1], p))
-        G += diagonal_matrix(jnp.where(ridge < 0, jnp.nan, ridge))
-    summed = jnp.diagonal(G, axis1=-2, axis2=-1)
-    offset, unit, mean = None, None, None
+        ridge = jnp.broadcast_to(jnp.where(ridge < 0, jnp.nan, ridge), (*ridge.shape[:-1], p))
+        for j, block in enumerate(blocks.cut(ridge, side)):
+            G[j, j] += diagonal_matrix(block)
+    summed = [diagonal(G[j, j]) for j in range(side)]
+    offset, mean, unit = None, None, None
     if shift is not None and level is not None:
-        assert moments.x is not None and moments.y is not None and moments.weight is not None
-        offset, rise = (first / moments.weight[..., None] for first in (moments.x, moments.y))
-        G -= moments.x[..., None] * offset[..., None, :]
-        xy -= moments.y[..., None] * offset[..., None, :]
-        yy = jnp.maximum(yy - moments.y * rise, 0)
-        unit, level = jnp.sqrt(moments.weight), level + rise
-        mean = unit[..., None] * (shift + offset)
-    centred = jnp.diagonal(G, axis1=-2, axis2=-1)
+        assert x is not None and moments.y is not None and moments.weight is not None
+        share = 1 / moments.weight[..., None]
+        offset, rise = [block * share for block in x], moments.y * share
+        G = {
+            (i, j): block - x[i][..., None] * offset[j][..., None, :] for (i, j), block in G.items()
+        }
+        xy = [b - moments.y[..., None] * o[..., None, :] for b, o in zip(xy, offset, strict=True)]
+        yy, level = jnp.maximum(yy - moments.y * rise, 0), level + rise
+        mean, unit = list(map(jnp.add, blocks.cut(shift, side), offset)), jnp.sqrt(moments.weight)
+    centred = [diagonal(G[j, j]) for j in range(side)]
 
     # Cholesky is invariant to the scaling of columns, so only the error estimate needs it.
-    root = inverse_cholesky(G)
-    whitened = vecmat(xy, root[..., None, :, :])
-    coef = matvec(root[..., None, :, :], whitened)
-    rss = yy - dot(whitened, whitened)
-    if ridge is not None:
-        rss -= dot(ridge[..., None, :] * coef, coef)
+    root = blocks.Root.of(G)
+    whitened, variance = root.whiten(xy), root.variance()
+    coef = root.apply(whitened)
+
+    def by_target(v: blocks.Vector) -> blocks.Vector:
+        return [block[..., None, :] for block in v]
+
+    def squared_length(squares: blocks.Vector) -> Array:
+        return blocks.inner(map(jnp.multiply, coef, by_target(squares)), coef)
 
     def in_range(squares: Array) -> Array:
         return (squares > info.tiny / info.eps**2) & (squares < info.max * info.eps**2)
 
-    variance = dot(root, root)
-    scale = column_scale(jnp.sqrt(centred), mean)
-    sound = in_range(summed).all(-1) & surely_full_rank(variance * scale * scale, cutoff)
+    rss = yy - blocks.inner(whitened, whitened)
+    if ridge is not None:
+        rss -= squared_length(blocks.cut(ridge, side))
+    trace = judged = blocks.inner(variance, centred)
+    least = blocks.largest(map(jnp.multiply, variance, centred))
+    intercept, reach, cancelled, shift_loss = None, None, None, jnp.ones_like(trace)
+    if mean is not None and unit is not None and level is not None:
+        lost = [unit[..., None] * block / DEFAULT_RCOND_IN_EPS for block in mean]
+        judged += blocks.inner(map(jnp.multiply, variance, lost), lost)  # See `column_scale`.
+        shift_loss = blocks.largest(map(jnp.divide, summed, centred))
+        mean = by_target(mean)
+        leverage = root.whiten(mean)
+        reach = jnp.sqrt(blocks.inner(leverage, leverage)[..., 0] + share[..., 0])
+        intercept = level - blocks.inner(mean, coef)
+        cancelled = jnp.abs(level) + blocks.inner(map(jnp.abs, mean), map(jnp.abs, coef))
+
+    sound = blocks.every(map(in_range, summed)) & surely_full_rank(judged, p, cutoff)
     # For unit columns Σ(λ + 1/λ − 2) = trace(G⁻¹) − p, and no term of that sum is negative.
-    worst = jnp.where(sound, jnp.maximum(dot(variance, summed) - p, 0) + 2, jnp.inf)
-    conditioning = Conditioning(worst, (variance * centred).max(-1), (summed / centred).max(-1))
-
-    def length(squares: Array) -> Array:
-        return jnp.sqrt(dot(coef * squares[..., None, :], coef))
-
-    terms = jnp.where(in_range(moments.yy), length(summed) + jnp.sqrt(moments.yy), jnp.nan)
-    intercept = None
-    if shift is not None and level is not None and offset is not None:
-        intercept = level - dot((shift + offset)[..., None, :], coef)
-    batch = worst.shape
+    worst = jnp.where(sound, jnp.maximum(blocks.inner(variance, summed) - p, 0) + 2, jnp.inf)
+    terms = jnp.sqrt(squared_length(summed)) + jnp.sqrt(moments.yy)
+    signals = (-c / v * c for c, v in zip(coef, by_target(variance), strict=True))
+    sizes = Sizes(
+        terms=jnp.where(in_range(moments.yy), terms, jnp.nan),
+        scaled_coef=jnp.sqrt(squared_length(centred)),
+        weakest=jnp.sqrt(-blocks.largest(signals)),
+        cancelled=cancelled,
+    )
     factor = Factor(
-        root=root,
-        rank=jnp.full(batch, p, jnp.int32),
-        cond=condition(variance * centred),
+        root=root.joined(),
+        rank=jnp.full(worst.shape, p, jnp.int32),
+        cond=condition(trace, least, p),
         nobs=nobs,
-        identified=jnp.ones((*batch, p + (shift is not None)), bool),
+        identified=jnp.ones((*worst.shape, p + (shift is not None)), bool),
         shift=shift,
-        offset=offset,
+        offset=None if offset is None else blocks.join(offset),
         unit=unit,
     )
     residual, total = jnp.broadcast_arrays(jnp.sqrt(jnp.maximum(rss, 0)), jnp.sqrt(yy))
-    estimate = Estimate(coef, intercept, level, residual, total, jnp.zeros(rss.shape, jnp.int32))
-    return (factor, conditioning), (estimate, Sizes(terms, length(centred)))
+    status = jnp.zeros(rss.shape, jnp.int32)
+    estimate = Estimate(blocks.join(coef), intercept, level, residual, total, status)
+    return (factor, Conditioning(worst, least, shift_loss, reach)), (estimate, sizes)
 
 
 def newton_step(problem: Problem, factor: Factor, estimate: Estimate) -> Estimate:
@@ -227,22 +282,22 @@ def newton_step(problem: Problem, factor: Factor, estimate: Estimate) -> Estimat
         if rows.intercept:
             r += base[..., None]
         weighted = r if w is None else r * w[..., None, :]
-        total, squares = sums([weighted, weighted * r])
-        return fused_vecmat(weighted, X), total, squares
+        balance, squares = sums([weighted, weighted * r])
+        return fused_vecmat(weighted, X), balance, squares
 
     assert factor.root is not None
     root, coef, level = factor.root[..., None, :, :], estimate.coef, estimate.level
     offset = jnp.zeros_like(coef) if factor.offset is None else factor.offset[..., None, :]
-    g, total, squares = sum_rows(
+    g, balance, squares = sum_rows(
         gradient, problem, factor.shift, level, coef, dot(offset, coef), block=PRODUCT_ROWS
     )
     ridge = problem.ridge
     if ridge is not None:
         g -= ridge[..., None, :] * coef
-    lift = jnp.zeros_like(total)
+    lift = jnp.zeros_like(balance)
     if factor.unit is not None:
-        g -= offset * total[..., None]
-        lift = total / factor.unit[..., None]
+        g -= offset * balance[..., None]
+        lift = balance / factor.unit[..., None]
     whitened = vecmat(g, root)
     change = matvec(root, whitened)
     moved = jnp.sqrt(dot(whitened, whitened) + lift * lift)

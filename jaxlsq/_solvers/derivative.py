@@ -23,6 +23,9 @@ from .krylov import Iterate, Operator, conjugate_gradients, default_steps, lengt
 from .problem import Drop, Factor, Problem
 from .scaling import common_shift, finite
 
+# Above this condition number, κ²·eps is more than the thousand eps promised of the values.
+CORRECTED_COND = 32
+
 
 def attach(value: Array, model: Array) -> Array:
     """`value`, with the derivatives of `model`. Unless they are taken, XLA never computes `model`.
@@ -130,20 +133,27 @@ def coef_model(design: Design, factor: Factor, coef: Array, failed: Array) -> Ar
         keep = keep[..., None]
         return lambda v: jnp.where(keep, inverse(jnp.where(keep, v, 0)), 0)
 
-    g = vecmat(design.weigh(design.residual(coef)), design.X) - design.penalise(coef)
-    solve = masked(~failed)
-    g = jnp.where(failed[..., None], 0, g)
-    model = coef + lax.custom_linear_solve(
-        design.gram, variation(g), lambda _, v: solve(v), symmetric=True
-    )
-    if factor.root is None:
+    def newton_step(start: Array) -> Array:
+        g = vecmat(design.weigh(design.residual(start)), design.X) - design.penalise(start)
+        g = variation(jnp.where(failed[..., None], 0, g))
+        return lax.custom_linear_solve(
+            design.gram, g, lambda _, v: masked(~failed)(v), symmetric=True
+        )
+
+    model = coef + newton_step(coef)
+    if factor.root is None or factor.cond is None:
         return model
     deficient = (factor.rank < coef.shape[-1]) & ~failed
-    return model + lax.cond(
-        any_in_batch(deficient),
-        lambda: _to_least_norm(design, masked(deficient), model, deficient[..., None]),
-        lambda: jnp.zeros_like(model),
-    )
+
+    def correction() -> Array:
+        # A second step leaves the function as it is, but cuts a tangent's rounding from κ² to κ.
+        change = newton_step(model)
+        return change + _to_least_norm(
+            design, masked(deficient), model + change, deficient[..., None]
+        )
+
+    delicate = ~(factor.cond <= CORRECTED_COND) & ~failed
+    return model + lax.cond(any_in_batch(delicate), correction, lambda: jnp.zeros_like(model))
 
 
 def _to_least_norm(

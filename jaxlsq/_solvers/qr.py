@@ -104,7 +104,7 @@ def solve_triangle(
     root, coef, rank, identified = invert(R, B, mean, frame.x, cutoff, always_svd)
 
     inflation = jnp.square(root * norm(R, -2)[..., None]).sum(-1)
-    cond = jnp.where(rank < p, jnp.inf, condition(inflation))
+    cond = jnp.where(rank < p, jnp.inf, condition(inflation.sum(-1), inflation.max(-1), p))
     eps = jnp.finfo(T.dtype).eps
     intercept = None
     if shift is None or offset is None or level is None:

@@ -5,7 +5,7 @@ from typing import NamedTuple
 import jax.numpy as jnp
 from jax import Array, lax
 
-from .._kernels.factorisations import identity_like, lapack_inverse_cholesky, solve_upper, svd
+from .._kernels.factorisations import identity_like, inverse_cholesky, solve_upper, svd
 from .._kernels.products import diagonal_matrix, matmul, nonzero, norm, vecmat
 from .problem import DEFAULT_RCOND_IN_EPS
 
@@ -31,19 +31,18 @@ def column_scale(centred: Array, mean: Array | None) -> Array:
     return nonzero(jnp.maximum(centred, jnp.abs(mean) / DEFAULT_RCOND_IN_EPS))
 
 
-def surely_full_rank(inflation: Array, cutoff: float) -> Array:
-    """Whether a bound proves full rank. `inflation` is the scaled inverse Gram's diagonal."""
-    # σmax² ≤ p and 1/σmin² ≤ Σ inflation; the factor 4 leaves room for rounding in the latter.
-    return 4 * inflation.shape[-1] * inflation.sum(-1) * cutoff**2 < 1
+def surely_full_rank(trace: Array, p: int, cutoff: float) -> Array:
+    """Whether a bound proves full rank, given the trace of the scaled inverse Gram matrix."""
+    # σmax² ≤ p and 1/σmin² ≤ trace; the factor 4 leaves room for rounding in the latter.
+    return 4 * p * trace * cutoff**2 < 1
 
 
-def condition(inflation: Array) -> Array:
+def condition(trace: Array, peak: Array, p: int) -> Array:
     """Estimate κ of unit columns, within √p, from the diagonal of their inverse Gram matrix."""
-    p = inflation.shape[-1]
-    # κ + 1/κ ≤ ‖R‖_F ‖R⁻¹‖_F − (p − 2), and κ² is at least any entry of the diagonal.
-    half = jnp.maximum(jnp.sqrt(p * inflation.sum(-1)) - (p - 2), 2) / 2
+    # κ + 1/κ ≤ ‖R‖_F ‖R⁻¹‖_F − (p − 2), and κ² is at least the diagonal's largest entry.
+    half = jnp.maximum(jnp.sqrt(p * trace) - (p - 2), 2) / 2
     upper = half + jnp.sqrt(half * half - 1)
-    return upper if p <= 2 else jnp.sqrt(upper * jnp.sqrt(inflation.max(-1)))
+    return upper if p <= 2 else jnp.sqrt(upper * jnp.sqrt(peak))
 
 
 def invert(
@@ -55,16 +54,18 @@ def invert(
     problem minimises is that of `coef * 2**-units`.
     """
     m, p = R.shape[-2:]
-    scale = column_scale(norm(R, -2), mean)
+    length = norm(R, -2)
+    scale = nonzero(length)
     R = R / scale[..., None, :]
-    probe = jnp.zeros_like(scale) if mean is None else mean / scale
+    shrink = None if mean is None else length / column_scale(length, mean)
 
     def by_svd() -> Inverse:
         # The user's column lengths relative to the longest, kept from underflow.
         log_length = jnp.log2(scale) + units.astype(R.dtype)
         relative = log_length - log_length.max(-1, keepdims=True)
-        power = jnp.maximum(relative, jnp.finfo(R.dtype).minexp + 2)
-        return _truncated(R, B, probe, jnp.exp2(power), cutoff)
+        lengths = jnp.exp2(jnp.maximum(relative, jnp.finfo(R.dtype).minexp + 2))
+        probe = jnp.zeros_like(scale) if mean is None else mean / scale
+        return _truncated(R, B, shrink, probe, lengths, cutoff)
 
     if always_svd or m < p:
         inverse = by_svd()
@@ -73,7 +74,8 @@ def invert(
         coef = solve_upper(jnp.broadcast_to(R, (*B.shape[:-1], p)), B).mT
         batch = R.shape[:-2]
         direct = Inverse(root, coef, jnp.full(batch, p, jnp.int32), jnp.ones((*batch, 1 + p), bool))
-        sure = surely_full_rank(jnp.square(root).sum(-1), cutoff)
+        judged = root if shrink is None else root / shrink[..., None]
+        sure = surely_full_rank(jnp.square(judged).sum((-2, -1)), p, cutoff)
 
         def where_in_doubt() -> Inverse:
             return Inverse(*(_choose(sure, a, b) for a, b in zip(direct, by_svd(), strict=True)))
@@ -88,24 +90,35 @@ def _choose(mask: Array, a: Array, b: Array) -> Array:
     return jnp.where(jnp.expand_dims(mask, range(mask.ndim, b.ndim)), a, b)
 
 
-def _truncated(R: Array, B: Array, probe: Array, lengths: Array, cutoff: float) -> Inverse:
-    U, s, Vt = svd(R)
-    largest = jnp.maximum(s[..., :1], 1)
-    kept = s > cutoff * largest
+def _truncated(
+    R: Array, B: Array, shrink: Array | None, probe: Array, lengths: Array, cutoff: float
+) -> Inverse:
+    """Solve by the SVD. The rank is that of `R * shrink`, but unit columns keep more digits."""
+    eps = jnp.finfo(R.dtype).eps
+    U, s, Vt = svd(R if shrink is None else R * shrink[..., None, :])
+    kept = s > cutoff * jnp.maximum(s[..., :1], 1)
+    B, dropped = matmul(U.mT, B), jnp.where(kept, 0, s)
+    if shrink is not None:
+        R = matmul(U.mT, jnp.where(shrink[..., None, :] > cutoff, R, 0))
+        dropped = jnp.where(kept[..., None], 0, jnp.abs(R)).max(-1)
+        U, s, Vt = svd(jnp.where(kept[..., None], R, 0))
+        B = matmul(U.mT, jnp.where(kept[..., None], B, 0))
+        kept &= s > 0
     rank = kept.sum(-1, dtype=jnp.int32)
-    reciprocal = jnp.where(kept, 1 / nonzero(s), 0)
+    reciprocal = jnp.where(kept, 1 / nonzero(s), 0)[..., None, :]
     Vt = jnp.where(kept[..., None], Vt, 0)
+    # How far rounding, and the truncation itself, may have turned the row space.
+    noise = jnp.maximum(DEFAULT_RCOND_IN_EPS * eps * s[..., :1], 4 * dropped.max(-1, keepdims=True))
     full = rank == R.shape[-1]
-    determined = Vt.mT, jnp.ones((*rank.shape, 1 + R.shape[-1]), bool)
-
-    def where_deficient() -> tuple[Array, ...]:
-        noise = jnp.finfo(R.dtype).eps * largest * reciprocal.max(-1, keepdims=True)
-        least = _least_norm(Vt, kept, probe, lengths, DEFAULT_RCOND_IN_EPS * noise)
-        return tuple(_choose(full, a, b) for a, b in zip(determined, least, strict=True))
-
-    Z, identified = lax.cond(full.all(), lambda: determined, where_deficient)
-    root = Z * reciprocal[..., None, :]
-    return Inverse(root, matmul(matmul(B.mT, U), root.mT), rank, identified)
+    Z, identified = lax.cond(
+        full.all(),
+        lambda: (Vt.mT, jnp.ones((*rank.shape, 1 + R.shape[-1]), bool)),
+        lambda: _least_norm(Vt, kept, probe, lengths, noise * reciprocal.max(-1)),
+    )
+    # Least norm gives way to right fitted values, which a large root would spoil.
+    modest = jnp.abs(Z * reciprocal).max((-2, -1)) * DEFAULT_RCOND_IN_EPS * eps < 1
+    root = _choose(modest & ~full, Z, Vt.mT) * reciprocal
+    return Inverse(root, matmul(B.mT, root.mT), rank, identified | full[..., None])
 
 
 def _least_norm(
@@ -129,9 +142,7 @@ def _least_norm(
     ratio = lengths[..., None, :] / jnp.take_along_axis(lengths, pivots, -1)[..., None]
     # Noise matters only where the ratio magnifies it; elsewhere a small entry is better kept.
     balanced = jnp.where(ratio > 4, sparse, T) * ratio
-    W = lapack_inverse_cholesky(
-        matmul(balanced, balanced.mT) + diagonal_matrix((~kept).astype(Vt.dtype))
-    )
+    W = inverse_cholesky(matmul(balanced, balanced.mT) + diagonal_matrix((~kept).astype(Vt.dtype)))
     Z = matmul((matmul(matmul(W, W.mT), balanced) * ratio).mT, E)
     Z = jnp.where(kept[..., None, :], Z, 0)
     # A Newton step restores Vt Z = I without changing the span of Z.

@@ -7,7 +7,7 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
-from .._kernels.factorisations import identity_like, lapack_inverse_cholesky
+from .._kernels.factorisations import identity_like, inverse_cholesky
 from .._kernels.products import dot, matmul, matvec, nonzero
 from .._status import Status
 from .auto import Auto
@@ -106,6 +106,8 @@ def _differentiable(result: Result, problem: Problem, failed: Array) -> Result:
     shared = Design.of(problem, factor, result.level, failed)
     design = shared.without_rows(~jnp.isfinite(problem.Y.mT))  # such as NaN under a zero weight
     coef = coef_model(design, factor, sound(result.coef), failed)
+    if not problem.statistics:
+        return result._replace(coef=attach(result.coef, sound(coef)))
     rss = sum_of_squares(design, sound(design.residual(coef)))
     total = sum_of_squares(design, sound(design.centre(design.y)))
     models = {
@@ -125,9 +127,7 @@ def _differentiable(result: Result, problem: Problem, failed: Array) -> Result:
     if factor.root is not None:
         root = finite(factor.root)
         change = variation(shared.whitened_gram(root))
-        factor_models["root"] = matmul(
-            root, lapack_inverse_cholesky(identity_like(change) + change)
-        )
+        factor_models["root"] = matmul(root, inverse_cholesky(identity_like(change) + change))
 
     def attached(owner: Result | Factor, name: str, model: Array) -> Array:
         value = getattr(owner, name)

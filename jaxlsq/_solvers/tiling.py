@@ -101,12 +101,20 @@ def _spread(tree: T, batch: tuple[int, ...]) -> T:
 
 def map_problems(function: Callable[..., T], problem: Problem, *constants: Any) -> T:
     """`function(problem, *constants)`, a tile of problems at a time."""
+    size = TILE_BYTES // problem_bytes(problem)
+    return map_tiles(lambda _, *tile: function(*tile), size, problem, *constants)
+
+
+def map_tiles(function: Callable[..., T], size: int, problem: Problem, *constants: Any) -> T:
+    """`function(start, tile, *constants)` on tiles of at most `size` problems.
+
+    `start` is the number of the tile's first problem in the flattened batch.
+    """
     batch = problem.batch
     count = math.prod(batch)
-    steps = min(count, math.ceil(count * problem_bytes(problem) / TILE_BYTES))
-    if steps == 1:
-        return _spread(function(problem, *constants), batch)
-    size = math.ceil(count / steps)
+    if count <= max(size, 1):
+        return _spread(function(0, problem, *constants), batch)
+    size = math.ceil(count / math.ceil(count / max(size, 1)))
 
     @jax.jit
     def visit(start: Array) -> T:
@@ -115,7 +123,7 @@ def map_problems(function: Callable[..., T], problem: Problem, *constants: Any) 
                 return lax.dynamic_slice_in_dim(_flatten(leaf, batch), start, size)
             return _take(leaf, batch, start + jnp.arange(size))
 
-        return _spread(function(*jax.tree.map(cut, (problem, *constants))), (size,))
+        return _spread(function(start, *jax.tree.map(cut, (problem, *constants))), (size,))
 
     def store(results: T, start: Array) -> tuple[T, None]:
         def put(whole: Array, part: Array) -> Array:
@@ -142,14 +150,16 @@ def repair(
     state: T,
     flagged: Array,
     share: float = REPAIR_SHARE,
+    start: Array | int = 0,
 ) -> T:
     """Replace the flagged part of `state` by `function(problem, *state)` of that part alone.
 
     `state` is a pair of pytrees: one for each design, with the batch's leading axes, and one for
     each target, with a further axis of length k, like `flagged`. Flagged problems are gathered in
-    tiles of fixed size inside a `while_loop`, so that the cost follows their number.
+    tiles of fixed size inside a `while_loop`, so that the cost follows their number. `state`
+    may cover only the problems from number `start` on.
     """
-    batch, k = problem.batch, problem.Y.shape[-1]
+    batch, k = flagged.shape[:-1], flagged.shape[-1]
     count, width = math.prod(batch), _target_block(problem)
     blocks = math.ceil(k / width)
     padded = jnp.pad(flagged.reshape(count, k), ((0, 0), (0, blocks * width - k)))
@@ -170,14 +180,14 @@ def repair(
         # A short last tile repeats its last problem, and writes the same result again.
         unit = queue[jnp.minimum(done + jnp.arange(size, dtype=jnp.int32), total - 1)]
         index = unit // blocks
-        part = jax.tree.map(lambda leaf: _take(leaf, batch, index), problem)
+        part = jax.tree.map(lambda leaf: _take(leaf, problem.batch, start + index), problem)
         cell: Any = index
         if blocks > 1:
             first = jnp.minimum(unit % blocks * width, k - width)
             columns = first[:, None] + jnp.arange(width, dtype=jnp.int32)[None]
             cell = index[:, None], columns
-            rows = _position(problem.Y, batch, index)[:, None]
-            part = part.replace(Y=_flatten(problem.Y, batch)[rows, :, columns].mT)
+            rows = _position(problem.Y, problem.batch, start + index)[:, None]
+            part = part.replace(Y=_flatten(problem.Y, problem.batch)[rows, :, columns].mT)
         new_designs, new_targets = _spread(
             function(
                 part,
