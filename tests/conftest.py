@@ -45,3 +45,14 @@ def x64():
     """Float64 JAX arrays, for one test."""
     with jax.enable_x64():
         yield
+
+
+@pytest.fixture
+def quick_compile():
+    """Skip LLVM's optimiser, which is over half of compiling, in tests that are not about rounding.
+
+    XLA's own rewrites still run. Set JAXLSQ_TEST_OPTIMISED=1 to compile as users do throughout.
+    """
+    jax.config.update("jax_disable_most_optimizations", "JAXLSQ_TEST_OPTIMISED" not in os.environ)
+    yield
+    jax.config.update("jax_disable_most_optimizations", False)

@@ -1,0 +1,1 @@
+"""Accuracy against multiple-precision arithmetic and NIST: `python -m benchmarks.accuracy`."""

@@ -1,0 +1,103 @@
+"""Sweep every method against mpmath, score NIST's data sets, and plot digits against κ."""
+
+import argparse
+import collections
+import itertools
+import os
+import pathlib
+import sys
+
+import numpy as np
+
+import jaxlsq
+from jaxlsq import Status
+
+from . import nist, peers, plot, problems, promise
+
+# Each new number of columns, dtype, driver and method is a compilation, so the sweep crosses
+# every method with the first shapes, and only the default with the rest.
+EVERY_METHOD = ((16, 6), (6, 6), (4, 6))
+DEFAULT_ONLY = ((200, 2), (100, 12), (9, 12))
+
+
+def table(header, rows):
+    for row in (header, ["---"] * len(header), *rows):
+        print("|", " | ".join(map(str, row)), "|")
+    print()
+
+
+def sweep(count, seed):
+    """Print each method's record, and return the number of broken promises."""
+    plan = [
+        *itertools.product(("lstsq", "weighted"), EVERY_METHOD, [promise.METHODS]),
+        *itertools.product(("fit",), EVERY_METHOD, [["auto"]]),
+        *itertools.product(("lstsq", "weighted"), DEFAULT_ONLY, [["auto"]]),
+    ]
+    record = collections.defaultdict(list)
+    for dtype, (driver, shape, methods) in itertools.product(("float64", "float32"), plan):
+        print(f"{dtype} {driver} {shape}", file=sys.stderr)
+        batch = problems.batch(driver, count, *shape, dtype, seed)
+        for method in methods:
+            verdicts = promise.judge(batch, method)
+            record[method] += verdicts
+            for i, verdict in enumerate(verdicts):
+                if verdict.fault:
+                    print(f"  {method}, problem {i}: {verdict}", file=sys.stderr)
+
+    statuses = [s for s in Status if s <= Status.NOT_CONVERGED]
+    rows = [
+        [
+            f'`"{method}"`',
+            len(verdicts),
+            *(sum(v.status == status for v in verdicts) for status in statuses),
+            f"{max(v.error for v in verdicts):.2g}",
+            sum(v.fault is not None for v in verdicts),
+        ]
+        for method, verdicts in record.items()
+    ]
+    names = [f"`{status.name}`" for status in statuses]
+    table(["method", "problems", *names, "worst error / allowed", "broken promises"], rows)
+    return sum(row[-1] for row in rows)
+
+
+def nist_table(folder):
+    sets = [nist.load(folder, name) for name in nist.NAMES]
+    scores = {"limit": [s.limit for s in sets]}
+    for method in ("precise", "auto"):
+        scores[f'`lstsq`, `"{method}"`'] = [
+            s.digits(jaxlsq.lstsq(s.design, s.y, method=method).coef) for s in sets
+        ]
+        scores[f'`fit`, `"{method}"`'] = [
+            s.digits(jaxlsq.fit(s.features, s.y, intercept=s.intercept, method=method).params)
+            for s in sets
+        ]
+    for name, solve in peers.installed().items():
+        scores[name] = [s.digits(solve(s.design, s.y)) for s in sets]
+    rows = [
+        [name, *(f"{abs(d):.1f}" for d in (*row, np.mean(row)))] for name, row in scores.items()
+    ]
+    table(["", *nist.NAMES, "mean"], rows)
+
+
+def main():
+    parser = argparse.ArgumentParser(prog="python -m benchmarks.accuracy", description=__doc__)
+    parser.add_argument("--only", choices=("sweep", "nist", "plot"))
+    parser.add_argument("--count", type=int, default=128, help="problems in each batch")
+    parser.add_argument("--seed", type=int, default=0)
+    parser.add_argument("--plot", type=pathlib.Path, default="accuracy.png", metavar="FILE")
+    args = parser.parse_args()
+
+    broken = sweep(args.count, args.seed) if args.only in (None, "sweep") else 0
+    if args.only in (None, "nist"):
+        if folder := os.environ.get("JAXLSQ_REFERENCE_DATA"):
+            nist_table(pathlib.Path(folder))
+        else:
+            print("NIST skipped: JAXLSQ_REFERENCE_DATA is not set.")
+    if args.only in (None, "plot"):
+        plot.save(args.plot)
+        print(f"Wrote {args.plot}")
+    return 1 if broken else 0
+
+
+if __name__ == "__main__":
+    sys.exit(main())

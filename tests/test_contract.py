@@ -1,0 +1,116 @@
+"""Every method, in both precisions, against planted answers and LAPACK, however it is called."""
+
+import chex
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from absl.testing import parameterized
+
+import jaxlsq
+from jaxlsq import FitWarning, Status
+from tests.planted import BATCH, DTYPES, ITERATIVE, METHODS, N, P, assert_close, lapack, planted
+
+every_method = pytest.mark.parametrize("method", METHODS)
+both_dtypes = pytest.mark.parametrize("dtype", DTYPES)
+
+
+@pytest.mark.usefixtures("quick_compile")
+class TestVariants(chex.TestCase):
+    @chex.variants(with_jit=True, without_jit=True)
+    @parameterized.product(method=METHODS, dtype=DTYPES)
+    def test_planted_answer(self, method, dtype):
+        X, y, coef = planted(dtype=dtype)
+        with jax.enable_x64(dtype == "float64"):
+            solve = self.variant(lambda X, y: jaxlsq.lstsq(X, y, method=method))
+            solution = solve(jnp.asarray(X), jnp.asarray(y))
+            rank, cond, status = map(np.asarray, (solution.rank, solution.cond, solution.status))
+        assert solution.coef.dtype == dtype
+        assert_close(solution.coef, coef, method)
+        np.testing.assert_array_equal(status, np.full(BATCH, Status.OK))
+        if method in ITERATIVE:
+            assert (rank == -1).all()
+            assert np.isnan(cond).all()
+        else:
+            assert (rank == P).all()
+            ratio = cond / np.linalg.cond(X / np.linalg.norm(X, axis=1, keepdims=True))
+            assert (ratio > 1 / P).all()
+            assert (ratio < P).all()
+
+
+@every_method
+def test_infinity_is_refused_without_a_hang(method):
+    X, y, coef = planted()
+    X[0], y[0] = 0, 0
+    X[0, :4, :3], y[0, :4] = [[np.inf, 2, 1], [1, 3, 1], [2, 1, 4], [1, 1, 1]], [1, 2, 3, 4]
+    with pytest.warns(FitWarning):
+        solution = jaxlsq.lstsq(X, y, method=method)
+    assert solution.status.tolist() == [Status.INVALID_DATA] + (BATCH - 1) * [Status.OK]
+    assert np.isnan(solution.coef[0]).all()
+    assert_close(solution.coef[1:], coef[1:], method)
+
+
+def penalised(dtype):
+    X, y, _ = planted(dtype=dtype)
+    rng = np.random.default_rng(1)
+    weights, ridge = rng.uniform(0.5, 2, (BATCH, N)), rng.uniform(0, 3, (BATCH, P))
+    return X + 1, y + 5, weights.astype(dtype), ridge.astype(dtype)
+
+
+@every_method
+@both_dtypes
+def test_weighted_ridge_fit_matches_lapack(method, dtype):
+    X, y, weights, ridge = data = penalised(dtype)
+    f = jaxlsq.fit(X, y, weights=weights, ridge=ridge, method=method)
+    expected = np.array(list(map(lapack, *data)))
+    assert isinstance(f.params, np.ndarray)
+    assert f.params.dtype == dtype
+    assert_close(f.params, expected, method)
+    assert (f.status == Status.OK).all()
+    assert (f.nobs == N).all()
+    assert (f.rank == (-1 if method in ITERATIVE else P + 1)).all()
+
+    residuals = y - expected[:, :1] - np.einsum("bnp,bp->bn", X, expected[:, 1:])
+    rss = (weights * residuals**2).sum(1)
+    tss = (weights * (y - np.average(y, 1, weights, keepdims=True)) ** 2).sum(1)
+    assert_close(f.rss, rss, method)
+    assert_close(f.r2, 1 - rss / tss, method)
+    assert_close(f.predict(X), y - residuals, method)
+    assert_close(y - f.residuals(X, y), y - residuals, method)
+
+
+@every_method
+@both_dtypes
+def test_bad_problems_leave_their_neighbours_alone(method, dtype):
+    X, y, weights, ridge = data = penalised(dtype)
+    expected = np.array(list(map(lapack, *data)))
+    X[0, 3, 1], y[1, 0], weights[2, 5], weights[3, 0], ridge[4, 2] = np.inf, -np.inf, -1, np.inf, -1
+    weights[5] = 0
+    X[6, :, 0], ridge[6] = X[6, :, 1], 0
+    with pytest.warns(FitWarning) as caught:
+        f = jaxlsq.fit(X, y, weights=weights, ridge=ridge, method=method)
+    assert len(caught) == 1
+    assert f.status[:6].tolist() == 5 * [Status.INVALID_DATA] + [Status.TOO_FEW_ROWS]
+    assert np.isnan(f.params[:6]).all()
+    assert f.status[6] != Status.OK or method in ITERATIVE
+    assert (f.status[7:] == Status.OK).all()
+    assert_close(f.params[7:], expected[7:], method)
+
+
+@pytest.mark.usefixtures("quick_compile")
+@every_method
+def test_gradient_through_scan_and_vmap(method):
+    """With u = (XᵀX)⁻¹·1, Σcoef has gradient X·u in y and r·uᵀ − X·u·coefᵀ in X."""
+    X, y, coef = planted((2, 3, N, 2), "float32")
+
+    def total(X, y):
+        solve = jax.vmap(lambda X, y: jaxlsq.lstsq(X, y, method=method).coef)
+        coefs = jax.lax.scan(lambda _, data: (None, solve(*data)), None, (X, y))[1]
+        return coefs.sum(), coefs
+
+    (dX, dy), coefs = jax.jit(jax.grad(total, (0, 1), has_aux=True))(X, y)
+    u = np.linalg.solve(X.mT @ X, np.ones((2, 1)))
+    r = y[..., None] - X @ coef[..., None]
+    assert_close(coefs, coef, method)
+    assert_close(dy, (X @ u)[..., 0], method)
+    assert_close(dX.reshape(6, -1), (r @ u.mT - X @ u @ coef[..., None, :]).reshape(6, -1), method)
