@@ -5,13 +5,15 @@ y[..., n, k]. No intercept is added.
 """
 
 import argparse
+import functools
 import math
 import statistics
 import sys
 import time
 import zipfile
 import zlib
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from concurrent.futures import ThreadPoolExecutor
 
 import jax
 import numpy as np
@@ -20,7 +22,7 @@ import jaxlsq
 
 from ._solvers.solve import METHODS
 
-DEFAULT_SHAPE = (100_000, 32, 3)
+DEFAULT_SHAPE = (50_000, 32, 3)
 # LAPACK is called once for each problem, so the error is taken over at most this many.
 CHECKED_PROBLEMS = 200
 # Enough repeats for a steady median, and few enough that compiling remains the main wait.
@@ -135,12 +137,11 @@ def _report(X: np.ndarray, y: np.ndarray, methods: Sequence[str]) -> int:
     print(f"X {_spell(X.shape)}, y {_spell(y.shape)}, {X.dtype}, {device}, JAX {jax.__version__}")
     sample = _Sample(X, y)
     data = jax.block_until_ready(jax.device_put((X, y)))
-    rows = [("method", "first call s", "time ms", "fits per s", "error", "status")]
-    for count, method in enumerate(methods, 1):
-        _progress(f"[{count}/{len(methods)}] compiling and timing {method}")
-        first, seconds, solution = _time(method, *data)
-        rate = solution.status.size / seconds
-        times = f"{first:.2f}", f"{1e3 * seconds:.2f}", f"{rate:,.0f}"
+    rows = [("method", "time ms", "fits per s", "error", "status")]
+    for method, solve in _compile(methods, *data).items():
+        _progress(f"timing {method}")
+        seconds, solution = _time(functools.partial(solve, *data))
+        times = f"{1e3 * seconds:.2f}", f"{solution.status.size / seconds:,.0f}"
         rows.append((method, *times, f"{sample.error(solution):.1e}", _statuses(solution)))
     _progress("checking the gradient")
     check = sample.check_gradient()
@@ -152,7 +153,7 @@ def _report(X: np.ndarray, y: np.ndarray, methods: Sequence[str]) -> int:
         print(name.ljust(widths[0]), *map(str.rjust, numbers, widths[1:]), status, sep="  ")
     print(
         "\nerror: distance of the fitted values from LAPACK's in double precision, over the length "
-        f"of y;\nthe worst of {len(sample.problems)} problems. The first call includes compiling.\n"
+        f"of y;\nthe worst of {len(sample.problems)} problems. Times leave out compiling.\n"
     )
     if check is None:
         print("The gradient was not checked: that needs one problem of real, finite data.")
@@ -168,14 +169,24 @@ def _progress(text: str) -> None:
         print(text, file=sys.stderr, flush=True)
 
 
-def _time(method: str, X: jax.Array, y: jax.Array) -> tuple[float, float, jaxlsq.Solution]:
-    """The time of the first call, the median of later ones, and the solution."""
+def _compile(methods: Sequence[str], X: jax.Array, y: jax.Array) -> dict[str, Callable]:
+    """XLA compiles in the background while the next method is traced: this is most of the wait."""
+    jobs = {}
+    with ThreadPoolExecutor() as pool:
+        for count, method in enumerate(methods, 1):
+            _progress(f"[{count}/{len(methods)}] compiling {method}")
+            lowered = jax.jit(functools.partial(jaxlsq.lstsq, method=method)).lower(X, y)
+            jobs[method] = pool.submit(lowered.compile)
+    return {method: job.result() for method, job in jobs.items()}
+
+
+def _time(solve: Callable[[], jaxlsq.Solution]) -> tuple[float, jaxlsq.Solution]:
     times: list[float] = []
-    while sum(times[1:]) < TIMING_SECONDS:
+    while sum(times) < TIMING_SECONDS:
         start = time.perf_counter()
-        solution = jax.block_until_ready(jaxlsq.lstsq(X, y, method=method))
+        solution = jax.block_until_ready(solve())
         times.append(time.perf_counter() - start)
-    return times[0], statistics.median(times[1:]), solution
+    return statistics.median(times), solution
 
 
 def _statuses(solution: jaxlsq.Solution) -> str:

@@ -13,7 +13,7 @@ SHAPE = (6, 16, 3)
 
 def table(text):
     """The printed rows, as method -> (ms, fits per second, error, status)."""
-    rows = re.findall(r"^(\w+) +[\d.]+ +([\d.]+) +([\d,]+) +(\S+)  (.+)$", text, re.MULTILINE)
+    rows = re.findall(r"^(\w+) +([\d.]+) +([\d,]+) +(\S+)  (.+)$", text, re.MULTILINE)
     return {
         method: (float(ms), float(rate.replace(",", "")), float(error), status)
         for method, ms, rate, error, status in rows
@@ -28,10 +28,10 @@ def refusal(capsys, *argv):
 
 
 def test_random_batch_is_fitted_by_each_chosen_method(capsys):
-    assert main(["--shape", "6x16x3", "--dtype", "float64", "--methods", "auto", "cg"]) == 0
+    assert main(["--shape", "6x16x3", "--dtype", "float64", "--methods", "auto", "cholesky"]) == 0
     out, err = capsys.readouterr()
     rows = table(out)
-    assert list(rows) == ["auto", "cg"]
+    assert list(rows) == ["auto", "cholesky"]
     for ms, rate, error, status in rows.values():
         assert 6e3 / rate == pytest.approx(ms, abs=0.01, rel=0.01)
         assert error < np.sqrt(np.finfo(float).eps)
@@ -101,4 +101,4 @@ def test_unreadable_files_are_refused_with_the_cause(tmp_path, capsys):
 
 @pytest.mark.parametrize("shape", ["32x3", "0x32x3", "1e5x32x3", "10x32x-3"])
 def test_bad_shape_is_refused_with_an_example(capsys, shape):
-    assert "such as 100000x32x3" in refusal(capsys, "--shape", shape)
+    assert "such as 50000x32x3" in refusal(capsys, "--shape", shape)
