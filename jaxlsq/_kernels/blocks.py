@@ -15,7 +15,7 @@ import jax.numpy as jnp
 from jax import Array
 
 from .factorisations import inverse_cholesky
-from .products import FUSED_COLUMNS, dot, matmul, matvec, vecmat
+from .products import FUSED_COLUMNS, dot, matvec, vecmat
 
 # Under this many matrices, LAPACK's cost per call is less than that of compiling single columns.
 UNROLLED_BATCH = 256
@@ -61,10 +61,6 @@ def every(v: Iterable[Array]) -> Array:
     return functools.reduce(operator.and_, (block.all(-1) for block in v))
 
 
-def _product(A: Array, B: Array) -> Array:
-    return A * B if A.shape[-1] == 1 else matmul(A, B)
-
-
 class Root(NamedTuple):
     """The upper triangle W with `W Wᵀ = G⁻¹`. Vectors have an axis of targets before their last."""
 
@@ -75,20 +71,18 @@ class Root(NamedTuple):
     def of(cls, G: Upper) -> "Root":
         """Factor `G = RᵀR` and invert R. The result is not finite unless G is positive definite."""
         side = max(G)[0] + 1
+        if side == 1:
+            return cls({(0, 0): inverse_cholesky(G[0, 0])}, side)
+        # Each entry ends in a division, which XLA will not recompute in every loop that uses it.
         R: Upper = {}
         W: Upper = {}
         for i in range(side):
             for j in range(i, side):
-                rest = G[i, j]
-                for k in range(i):
-                    rest = rest - _product(R[k, i].mT, R[k, j])
-                if j == i:
-                    W[i, i] = inverse_cholesky(rest)
-                else:
-                    R[i, j] = _product(W[i, i].mT, rest)
+                rest = G[i, j] - add(R[k, i] * R[k, j] for k in range(i)) if i else G[i, j]
+                R[i, j] = jnp.sqrt(rest) if j == i else rest / R[i, i]
+            W[i, i] = 1 / R[i, i]
             for k in range(i):
-                row = add(_product(W[k, m], R[m, i]) for m in range(k, i))
-                W[k, i] = -_product(row, W[i, i])
+                W[k, i] = -add(W[k, m] * R[m, i] for m in range(k, i)) / R[i, i]
         return cls(W, side)
 
     def whiten(self, v: Vector) -> Vector:
