@@ -39,6 +39,8 @@ SECOND_RUNG_ERROR = {8: 2.0**-31, 4: 2.0**-10}
 MAX_AMPLIFICATION = 128
 # The second rung inherits the shift, so it may not have inflated the columns by more than this.
 MAX_SHIFT_LOSS = 64
+# The second rung is cheap, so it can take more of the batch at once than the third.
+SECOND_RUNG_SHARE = 1 / 16
 # The third rung stops once its error is this many eps, which saves most problems a step.
 THIRD_RUNG_ERROR = 16
 
@@ -55,10 +57,20 @@ class Auto:
             return Precise(THIRD_RUNG_ERROR).solve(problem)
 
         def first_two_rungs(start: Array, tile: Problem) -> Solved:
-            state = _first_rung(tile)
-            flagged = state[1][0].status == Status.NOT_CONVERGED.value
-            flagged = jnp.broadcast_to(flagged, (*tile.batch, flagged.shape[-1]))
-            (factor, _), (estimate, _) = repair(_second_rung, problem, state, flagged, start=start)
+            (factor, conditioning), (estimate, sizes) = _first_rung(tile)
+            flagged = estimate.status == Status.NOT_CONVERGED.value
+            _, estimate = repair(
+                lambda part, state, given: (
+                    None,
+                    _second_rung(part, given[0], (state[1], given[1])),
+                ),
+                problem,
+                (None, estimate),
+                jnp.broadcast_to(flagged, (*tile.batch, flagged.shape[-1])),
+                given=((factor, conditioning), sizes),
+                share=SECOND_RUNG_SHARE,
+                start=start,
+            )
             return factor, estimate
 
         factor, estimate = map_tiles(first_two_rungs, tile_size(problem), problem)
@@ -79,8 +91,7 @@ class FirstRungs:
 
     def solve(self, problem: Problem) -> Solved:
         designs, targets = _first_rung(problem)
-        (factor, _), (estimate, _) = _second_rung(problem, designs, targets)
-        return factor, estimate
+        return designs[0], _second_rung(problem, designs, targets)
 
 
 def _first_rung(problem: Problem) -> tuple[Designs, Targets]:
@@ -113,7 +124,7 @@ def judge(problem: Problem, designs: Designs, targets: Targets) -> tuple[Designs
     return (factor, conditioning), (estimate._replace(status=status), sizes)
 
 
-def _second_rung(problem: Problem, designs: Designs, targets: Targets) -> tuple[Designs, Targets]:
+def _second_rung(problem: Problem, designs: Designs, targets: Targets) -> Estimate:
     (factor, conditioning), (before, sizes) = designs, targets
     estimate = newton_step(problem, factor, before)
     worst, eps = conditioning.worst[..., None], problem.eps
@@ -139,7 +150,7 @@ def _second_rung(problem: Problem, designs: Designs, targets: Targets) -> tuple[
     refined = (before.status == Status.OK.value) | (before.status == Status.NOT_CONVERGED.value)
     verdict = status_where((~done & (before.status != Status.OK.value), Status.ILL_CONDITIONED))
     status = jnp.where(refined, verdict, before.status)
-    return designs, (estimate._replace(status=status), sizes)
+    return estimate._replace(status=status)
 
 
 def _intercept_signal(

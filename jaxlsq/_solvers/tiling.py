@@ -145,66 +145,75 @@ def _target_block(problem: Problem) -> int:
 
 
 def repair(
-    function: Callable[[Problem, Any, Any], tuple[Any, Any]],
+    function: Callable[..., T],
     problem: Problem,
     state: T,
     flagged: Array,
+    given: tuple[Any, Any] = (None, None),
     share: float = REPAIR_SHARE,
     start: Array | int = 0,
 ) -> T:
-    """Replace the flagged part of `state` by `function(problem, *state)` of that part alone.
+    """Replace the flagged part of `state` by `function(problem, state, given)` of that part alone.
 
-    `state` is a pair of pytrees: one for each design, with the batch's leading axes, and one for
-    each target, with a further axis of length k, like `flagged`. Flagged problems are gathered in
-    tiles of fixed size inside a `while_loop`, so that the cost follows their number. `state`
-    may cover only the problems from number `start` on.
+    `state` and `given` are pairs of pytrees: one for each design, with the batch's leading axes,
+    and one for each target, with a further axis of length k, like `flagged`. They may cover only
+    the problems from number `start` on. Flagged problems are gathered in tiles of fixed size inside
+    a `while_loop`, so that the cost follows their number.
     """
     batch, k = flagged.shape[:-1], flagged.shape[-1]
     count, width = math.prod(batch), _target_block(problem)
     blocks = math.ceil(k / width)
+    units = count * blocks
     padded = jnp.pad(flagged.reshape(count, k), ((0, 0), (0, blocks * width - k)))
-    pending = padded.reshape(-1, width).any(-1)
-    total = pending.sum(dtype=jnp.int32)
-
     each = problem_bytes(problem, width)
-    size = max(math.ceil(len(pending) * share), SMALL_TILE_BYTES // each)
-    size = max(1, min(size, TILE_BYTES // each, len(pending)))
-    queue = lax.cond(
-        total > 0,
-        lambda: jnp.flatnonzero(pending, size=len(pending)).astype(jnp.int32),
-        lambda: jnp.zeros(len(pending), jnp.int32),
-    )
+    size = max(math.ceil(units * share), SMALL_TILE_BYTES // each)
+    size = max(1, min(size, TILE_BYTES // each, units))
+    state, given = jax.tree.map(lambda a: _flatten(a, batch), _spread((state, given), batch))
 
-    def step(carry: tuple[Array, Any, Any]) -> tuple[Array, Any, Any]:
-        done, designs, targets = carry
-        # A short last tile repeats its last problem, and writes the same result again.
-        unit = queue[jnp.minimum(done + jnp.arange(size, dtype=jnp.int32), total - 1)]
+    def step(carry: tuple[Array, Any]) -> tuple[Array, Any]:
+        pending, (designs, targets) = carry
+        unit = jnp.arange(units, dtype=jnp.int32)
+        if size < units:
+            # A short last tile repeats its first problem, and writes the same result again.
+            found, unit = lax.top_k(pending.astype(jnp.float32), size)
+            unit = jnp.where(found > 0, unit, unit[0])
         index = unit // blocks
-        part = jax.tree.map(lambda leaf: _take(leaf, problem.batch, start + index), problem)
         cell: Any = index
+        whole = size == units == math.prod(problem.batch)  # A small batch is redone as it stands.
+        part = jax.tree.map(
+            lambda a: (
+                _flatten(a, batch)
+                if whole and a.shape[: len(batch)] == batch
+                else _take(a, problem.batch, start + index)
+            ),
+            problem,
+        )
         if blocks > 1:
             first = jnp.minimum(unit % blocks * width, k - width)
             columns = first[:, None] + jnp.arange(width, dtype=jnp.int32)[None]
             cell = index[:, None], columns
             rows = _position(problem.Y, problem.batch, start + index)[:, None]
             part = part.replace(Y=_flatten(problem.Y, problem.batch)[rows, :, columns].mT)
-        new_designs, new_targets = _spread(
-            function(
-                part,
-                jax.tree.map(lambda a: a if count == 1 else a[index], designs),
-                jax.tree.map(lambda a: a[cell], targets),
-            ),
-            (size,),
-        )
-        return (
-            done + size,
-            jax.tree.map(lambda a, new: a.at[index].set(new), designs, new_designs),
-            jax.tree.map(lambda a, new: a.at[cell].set(new), targets, new_targets),
-        )
 
-    flat: Any = jax.tree.map(lambda a: _flatten(a, batch), _spread(state, batch))
-    _, *repaired = lax.while_loop(lambda carry: carry[0] < total, step, (jnp.int32(0), *flat))
-    return jax.tree.map(lambda a: a.reshape(batch + a.shape[1:]), tuple(repaired))
+        def gather(pair: Any) -> Any:
+            if whole:
+                return pair
+            return (
+                jax.tree.map(lambda a: a if count == 1 else a[index], pair[0]),
+                jax.tree.map(lambda a: a[cell], pair[1]),
+            )
+
+        new: Any = _spread(function(part, gather((designs, targets)), gather(given)), (size,))
+        if not whole:
+            new = (
+                jax.tree.map(lambda a, values: a.at[index].set(values), designs, new[0]),
+                jax.tree.map(lambda a, values: a.at[cell].set(values), targets, new[1]),
+            )
+        return pending.at[unit].set(False) if size < units else jnp.zeros_like(pending), new
+
+    first = padded.reshape(units, width).any(-1), state
+    _, state = lax.while_loop(lambda carry: carry[0].any(), step, first)
+    return jax.tree.map(lambda a: a.reshape(batch + a.shape[1:]), state)
 
 
 def map_blocks(function: Callable[[Problem], T], problem: Problem) -> T:
