@@ -26,6 +26,13 @@ def dispatch(compute: Compute[S], data: Data, layout: Layout, method: Method, **
     if layout.device:
         return _on_device(compute, data, layout, method, tuple(options.items()))
     problem = layout.problem(data, **options)
+    result = on_host(compute, problem, layout, method)
+    warn_unless_ok(result.status, problem.intercept, result.trace)
+    return result
+
+
+def on_host(compute: Compute[S], problem: Problem, layout: Layout, method: Method) -> S:
+    """Run `compute` on a problem of NumPy arrays, without a warning."""
 
     def run(method: Method) -> S:
         function = functools.partial(_staged, compute, method, layout.several_targets)
@@ -38,7 +45,6 @@ def dispatch(compute: Compute[S], data: Data, layout: Layout, method: Method, **
         result = run(FirstRungs())
     if result is None or (result.status == Status.ILL_CONDITIONED.value).any():
         result = run(method)
-    warn_unless_ok(result.status, problem.intercept, result.trace)
     return result
 
 

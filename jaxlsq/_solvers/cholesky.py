@@ -136,6 +136,11 @@ def solve_normal_equations(
     problem: Problem,
 ) -> tuple[tuple[Factor, Conditioning], tuple[Estimate, Sizes]]:
     """One pass over the rows, then Cholesky. The caller judges the result."""
+    return solve_moments(*sum_moments(problem), problem.ridge, problem.cutoff)
+
+
+def sum_moments(problem: Problem) -> tuple[gram.Moments, Array | None, Array | None, Array]:
+    """The moments of `[X − shift, Y − level]`, then the shift, the level and the row count."""
     data = problem.replace(ridge=None)  # Penalties alone do not multiply the passes.
     block = FUSED_ROWS if gram.is_fused(data.X, data.Y) else PRODUCT_ROWS
     shift, level = _sample_means(data) if problem.intercept else (None, None)
@@ -144,7 +149,7 @@ def solve_normal_equations(
         moments, nobs = sum_rows(_tabulated_moments, data, shift, level, block=PRODUCT_ROWS)
     else:
         moments, nobs = sum_rows(_moments, data, shift, level, block=block)
-    return solve_moments(moments, shift, level, nobs, problem.ridge, problem.cutoff)
+    return moments, shift, level, nobs
 
 
 def _sample_means(problem: Problem) -> tuple[Array, Array]:

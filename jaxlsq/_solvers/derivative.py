@@ -87,6 +87,10 @@ class Design(NamedTuple):
     def weigh(self, u: Array) -> Array:
         return u if self.w is None else self.w * u
 
+    def total_weight(self) -> Array:
+        assert self.w is not None
+        return self.w.sum(-1)
+
     def mean(self, u: Array) -> Array:
         total = u.shape[-1] if self.w is None else nonzero(self.w.sum(-1))
         return self.weigh(u).sum(-1) / total

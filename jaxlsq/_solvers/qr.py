@@ -47,11 +47,15 @@ class Pseudoinverse(QR):
 
 def solve_scaled(problem: Problem, frame: Frame, always_svd: bool = False) -> Solved:
     """Solve by QR, leaving the solution in the units of `frame`."""
+    T = scaled_triangle(problem, frame)
+    return solve_triangle(T, frame, frame.penalty(problem), problem.cutoff, always_svd)
+
+
+def scaled_triangle(problem: Problem, frame: Frame) -> Array:
+    """The triangle that `solve_triangle` takes."""
     columns = problem.intercept + problem.X.shape[-1] + problem.Y.shape[-1]
     leaves = map_rows(_leaf, problem, frame, block=max(LEAF_ROWS, LEAF_ASPECT * columns))
-    return solve_triangle(
-        merge_triangles(leaves), frame, frame.penalty(problem), problem.cutoff, always_svd
-    )
+    return merge_triangles(leaves)
 
 
 def _leaf(rows: Problem, frame: Frame) -> Array:

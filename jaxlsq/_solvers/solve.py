@@ -61,12 +61,12 @@ def solve(problem: Problem, method: Method, differentiable: bool = True) -> Resu
     if n == 0:
         return solve(_with_empty_row(problem), method, differentiable)
     if p == 0:
-        return _solve_without_features(problem, method, differentiable)
+        return without_blank_feature(solve(with_blank_feature(problem), method, differentiable))
     factor, estimate = batched(method.solve)(lax.stop_gradient(problem))
     return conclude(factor, estimate, problem if differentiable else None)
 
 
-def conclude(factor: Factor, estimate: Estimate, problem: Problem | None) -> Result:
+def conclude(factor: Factor, estimate: Estimate, problem: Problem | Design | None) -> Result:
     """Put NaN in the failed problems, and give the rest their derivatives in `problem`, if any."""
     failed = estimate.status >= Status.TOO_FEW_ROWS.value
     flat = estimate.total == 0
@@ -98,15 +98,18 @@ def conclude(factor: Factor, estimate: Estimate, problem: Problem | None) -> Res
     )
 
 
-def _differentiable(result: Result, problem: Problem, failed: Array) -> Result:
+def _differentiable(result: Result, problem: Problem | Design, failed: Array) -> Result:
     def sound(a: Array) -> Array:
         return jnp.where(jnp.expand_dims(failed, range(failed.ndim, a.ndim)), 0, a)
 
     factor = result.factor
-    shared = Design.of(problem, factor, result.level, failed)
-    design = shared.without_rows(~jnp.isfinite(problem.Y.mT))  # such as NaN under a zero weight
+    if isinstance(problem, Design):
+        shared = design = problem
+    else:
+        shared = Design.of(problem, factor, result.level, failed)
+        design = shared.without_rows(~jnp.isfinite(problem.Y.mT))  # such as NaN under a zero weight
     coef = coef_model(design, factor, sound(result.coef), failed)
-    if not problem.statistics:
+    if isinstance(problem, Problem) and not problem.statistics:
         return result._replace(coef=attach(result.coef, sound(coef)))
     rss = sum_of_squares(design, sound(design.residual(coef)))
     total = sum_of_squares(design, sound(design.centre(design.y)))
@@ -123,7 +126,7 @@ def _differentiable(result: Result, problem: Problem, failed: Array) -> Result:
         models |= {"level": design.mean(design.y), "intercept": height - dot(design.shift, coef)}
         factor_models["offset"] = shared.column_means()
         if shared.w is not None:
-            factor_models["unit"] = jnp.sqrt(nonzero(shared.w.sum(-1)))
+            factor_models["unit"] = jnp.sqrt(nonzero(shared.total_weight()))
     if factor.root is not None:
         root = finite(factor.root)
         change = variation(shared.whitened_gram(root))
@@ -158,13 +161,15 @@ def _with_empty_row(problem: Problem) -> Problem:
     return problem.replace(X=X, Y=Y, weights=jnp.zeros((*weights.shape[:-1], 1), X.dtype))
 
 
-def _solve_without_features(problem: Problem, method: Method, differentiable: bool) -> Result:
-    """Solve with one penalised column of zeros, which changes nothing, and take it out again."""
+def with_blank_feature(problem: Problem) -> Problem:
+    """A problem that has no feature, with one penalised column of zeros, which changes nothing."""
     X = jnp.zeros((*problem.X.shape[:-1], 1), problem.X.dtype)
     leading = problem.X.shape[:-2] if problem.ridge is None else problem.ridge.shape[:-1]
-    result = solve(
-        problem.replace(X=X, ridge=jnp.ones((*leading, 1), X.dtype)), method, differentiable
-    )
+    return problem.replace(X=X, ridge=jnp.ones((*leading, 1), X.dtype))
+
+
+def without_blank_feature(result: Result) -> Result:
+    """`result` with the column that `with_blank_feature` added taken out again."""
 
     def trim(a: Array | None) -> Array | None:
         return None if a is None else a[..., :-1]
