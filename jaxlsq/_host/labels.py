@@ -2,7 +2,7 @@
 
 import dataclasses
 import functools
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any, Protocol
 
 import numpy as np
@@ -19,6 +19,12 @@ class Formula(Protocol):
     @property
     def terms(self) -> Mapping[str, tuple[str, ...]]:
         """The features that each term expands to."""
+
+    def variables(self, terms: Iterable[str]) -> tuple[str, ...]:
+        """The frame's columns that these terms read."""
+
+    def sweep(self, frame: Any, name: str, values: np.ndarray) -> Any:
+        """A frame that repeats one whole row, but for `values` in one column."""
 
     def design(self, frame: Any) -> np.ndarray: ...
 

@@ -111,7 +111,7 @@ class HAC:
 class Cluster:
     """The covariance for errors that are correlated within groups of rows, in one way or two.
 
-    Tests have `G − 1` degrees of freedom, for the smaller number of groups G with a row that counts.
+    Tests have `G − 1` degrees of freedom, where G counts the groups; of two ways, the fewer.
 
     Args:
         groups: One or two arrays of labels `[..., n]`, of any type; in `ols`, names of columns.

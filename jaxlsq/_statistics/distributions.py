@@ -18,6 +18,8 @@ from .solution import Values
 # lower, which trades digits for speed, and the depth at which the fraction for t has converged.
 REACH = {8: 3.0, 4: 1.0}
 DEPTH = {8: 24, 4: 12}
+# This many times above or below that switch, a third of the depth is enough.
+REMOTE = 5
 # Stirling's series for log Γ, which is exact to rounding from STIRLING_FROM up.
 STIRLING = (1 / 12, -1 / 360, 1 / 1260, -1 / 1680, 1 / 1188, -691 / 360360, 1 / 156)
 STIRLING_FROM = 10
@@ -27,7 +29,7 @@ QUANTILE_STEPS = 6
 
 @portable
 def log_f_tail(f: Values, numerator: Values, denominator: Values, *, most: int) -> Values:
-    """log P(F > f). `most` bounds the `numerator`'s degrees of freedom; the others may be infinite."""
+    """log P(F > f). The `numerator` is at most `most`; the `denominator` may be infinite."""
     defined = (f >= 0) & (numerator > 0) & (denominator > 0)
     a, b = _half(denominator, f), _half(numerator, f)
     inside = defined & (f > 0) & (f < np.inf)
@@ -71,43 +73,50 @@ def _half(df: Values, like: Values) -> Values:
 def _log_beta_tail(z: Values, a: Values, b: Values, most: int) -> Values:
     """log Iₓ(a, b) for x = 1 / (1 + z). Working from z keeps the digits of both x and 1 − x."""
     xp, size = namespace(z), z.dtype.itemsize
-    depth = DEPTH[size] + 4 * math.ceil(math.sqrt(most) - 1)
+    extra = 4 * math.ceil(math.sqrt(most) - 1)
+    deep, shallow = DEPTH[size] + extra, DEPTH[size] // 3 + extra
     switch = (b + REACH[size]) / (a + REACH[size])
-    far = z > switch
-    log_density = _log_kernel(z, a, b) + _log_reciprocal_beta(a, b)
-
-    def upper(z: Values, a: Values, b: Values, log_density: Values) -> Values:
-        return log_density + xp.log((1 + 1 / z) / (a * _fraction(1 / z, a, b, depth)))
-
-    def lower(z: Values, a: Values, b: Values, log_density: Values) -> Values:
-        return xp.log1p(-xp.exp(log_density) * (1 + z) / (b * _fraction(z, b, a, depth)))
-
+    far, shared = z > switch, (a, b, _log_reciprocal_beta(a, b))
     if xp is not np:
-        near = lower(xp.where(far, switch, z), a, b, only(~far, log_density, -np.inf))
-        return xp.where(far, upper(xp.where(far, z, switch), a, b, log_density), near)
-    result = np.empty_like(z)
-    for side, tail in ((far, upper), (~far, lower)):
-        if side.all():
-            return tail(z, a, b, log_density)
+        near = _by_lower_tail(xp.where(far, switch, z), *shared, deep)
+        return xp.where(far, _by_upper_tail(xp.where(far, z, switch), *shared, deep), near)
+
+    # NumPy can give each value only the work that it needs.
+    high, low = z > REMOTE * switch, z < switch / REMOTE
+    result = np.empty(z.shape, z.dtype)
+    for side, tail, depth in (
+        (high, _by_upper_tail, shallow),
+        (far & ~high, _by_upper_tail, deep),
+        (~far & ~low, _by_lower_tail, deep),
+        (low, _by_lower_tail, shallow),
+    ):
         if (at := np.flatnonzero(side)).size:
-            parts = (
-                np.broadcast_to(v, z.shape).take(at) if v.ndim else v
-                for v in (z, a, b, log_density)
-            )
-            result.put(at, tail(*parts))
+            parts = (np.broadcast_to(v, z.shape).ravel()[at] if v.ndim else v for v in (z, *shared))
+            result.ravel()[at] = tail(*parts, depth)  # type: ignore[call-arg]
     return result
 
 
-def _fraction(w: Values, a: Values, b: Values, depth: int) -> Values:
-    """`1 / ₂F₁(1 − b, 1; a + 1; −w)`, by Gauss's continued fraction from its far end."""
+def _by_upper_tail(z: Values, a: Values, b: Values, log_scale: Values, depth: int) -> Values:
+    rest = namespace(z).log(a * _fraction(z, a, b, depth))
+    return _log_kernel(z, a, b - 1) + log_scale - rest
+
+
+def _by_lower_tail(z: Values, a: Values, b: Values, log_scale: Values, depth: int) -> Values:
+    xp = namespace(z)
+    leading = xp.exp(_log_kernel(z, a - 1, b) + log_scale)
+    return xp.log1p(leading / (-b * _fraction(1 / z, b, a, depth)))
+
+
+def _fraction(z: Values, a: Values, b: Values, depth: int) -> Values:
+    """`1 / ₂F₁(1 − b, 1; a + 1; −1/z)`, by Gauss's continued fraction from its far end."""
 
     def step(rest: Values, m: Values) -> Values:
         middle = a + (2 * m + 1)
-        rest = 1 + (a + b + m) / middle * ((m + 1) / (middle + 1)) * w / rest
-        return 1 + (a + m) / (a + 2 * m) * ((m + 1 - b) / middle) * w / rest
+        rest = z + (a + b + m) / middle * ((m + 1) / (middle + 1)) / rest
+        return 1 + (a + m) / (a + 2 * m) * ((m + 1 - b) / middle) / rest
 
-    xp = namespace(w)
-    return fold(step, xp.ones_like(w), xp.arange(depth - 1, -1, -1, dtype=w.dtype))
+    xp = namespace(z)
+    return fold(step, xp.ones_like(z), xp.arange(depth - 1, -1, -1, dtype=z.dtype))
 
 
 def _log_kernel(z: Values, a: Values, b: Values) -> Values:

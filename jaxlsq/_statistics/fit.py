@@ -19,7 +19,7 @@ from . import indexing, inference
 from .covariance import Spread
 from .distributions import adjust_pvalues, check_level
 from .hypothesis import FTest, contrast_matrix
-from .inference import lift
+from .portable import lift
 from .solution import Solution, Values, for_user, solution_fields
 from .summary import Summary, summarise
 from .table import long_table
@@ -55,7 +55,7 @@ class Fit(Solution):
     _rows: Values | None  # how many rows were given, whether they counted or not
     _several_targets: bool = static()
     _cov: str | None = static()  # the covariance's name in a summary
-    _labels: Labels = static()
+    _labels: Labels = static()  # noqa: RUF009
 
     # Every array leads with the axes of `status`, but for these, whose last two are swapped.
     _TARGETS_LAST: ClassVar[tuple[str, ...]] = ("coef",)
@@ -101,7 +101,7 @@ class Fit(Solution):
         )
 
     def labelled(self, labels: Labels, rows: Values | None = None) -> Self:
-        """This fit with names, and with the number of `rows` given: one, or one for each problem."""
+        """This fit with names, and with how many `rows` were given, to all problems or to each."""
         if isinstance(rows, int):
             rows = namespace(self.status).full((1,) * self.status.ndim, rows, np.int32)
         copy = object.__new__(type(self))  # Several times faster than `dataclasses.replace`.
@@ -220,7 +220,7 @@ class Fit(Solution):
         return inference.covariance(self._with_covariance())
 
     def conf_int(self, level: float = 0.95) -> Values:
-        """Confidence intervals: the shape of `params`, and a last axis of lower and upper limits."""
+        """Confidence intervals, shaped like `params` with a last axis of lower and upper limits."""
         limits = inference.conf_int(self._with_covariance(), level=check_level(level))
         return limits.swapaxes(-3, -2) if self._several_targets else limits
 

@@ -32,7 +32,7 @@ class FTest:
     df_denom: Values
     _most: int = static()  # bounds df_num
     _several_targets: bool = static()
-    _labels: Labels = static()
+    _labels: Labels = static()  # noqa: RUF009
 
     @property
     def log_pvalue(self) -> Values:

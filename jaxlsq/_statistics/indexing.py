@@ -14,17 +14,13 @@ from .hypothesis import listing
 def by_label(index: Any, labels: Labels, axes: int, several_targets: bool) -> Any:
     """`index` with keys and the names of targets replaced by positions."""
     keys, key_axis = labels.keys, axes - several_targets - 1
-    if keys is not None and _is_label(index, keys.integers_are_labels):
-        if (found := keys.find(index)) is not None:
-            return (*[slice(None)] * key_axis, found)
+    is_key = keys is not None and _is_label(index, keys.integers_are_labels)
+    if keys is not None and is_key and (found := keys.find(index)) is not None:
+        return (*[slice(None)] * key_axis, found)
     if several_targets and _is_text(index) and (keys is None or labels.targets):
         return (..., _targets(index, labels))
-    if keys is not None and not isinstance(index, tuple):
-        index = (
-            (*[slice(None)] * key_axis, index)
-            if _is_label(index, keys.integers_are_labels)
-            else index
-        )
+    if is_key and not isinstance(index, tuple):
+        index = (*[slice(None)] * key_axis, index)
 
     def position(axis: int, item: Any) -> Any:
         if keys is not None and axis == key_axis and _is_label(item, keys.integers_are_labels):

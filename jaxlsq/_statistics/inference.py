@@ -10,11 +10,23 @@ from typing import TYPE_CHECKING
 import numpy as np
 
 from .._host.arrays import namespace, on_device
-from .._kernels.factorisations import inverse_cholesky
 from .._solvers.problem import DEFAULT_RCOND_IN_EPS
 from .._status import Status
 from .distributions import log_t_tail, t_quantile
-from .portable import constant, dot, finite, length, matmul, nonzero, only, portable, root_of, svd
+from .portable import (
+    constant,
+    dot,
+    finite,
+    length,
+    lift,
+    matmul,
+    nonzero,
+    only,
+    portable,
+    root_of,
+    straighten,
+    svd,
+)
 from .solution import Values
 
 if TYPE_CHECKING:
@@ -27,11 +39,6 @@ def coefficients(fit: "Fit") -> Values:
 
 def parameters(fit: "Fit") -> Values:
     return fit.params.mT if fit._several_targets else fit.params
-
-
-def lift(array: Values, axes: int) -> Values:
-    """`array` with new leading axes, so that it has `axes` in all."""
-    return array[(None,) * (axes - array.ndim)]
 
 
 def _identity(like: Values, size: int, axes: int) -> Values:
@@ -122,7 +129,7 @@ def _spread(fit: "Fit") -> tuple[Values, Values | None]:
     return sigma(fit), _identity(rows, rows.shape[-1], rows.ndim) - matmul(rows.mT, rows)
 
 
-def _root(fit: "Fit") -> Values:
+def root(fit: "Fit") -> Values:
     """Zeros stand in for a missing factor: its problems have no degrees of freedom."""
     if fit._factor.root is not None:
         return finite(fit._factor.root)
@@ -130,7 +137,7 @@ def _root(fit: "Fit") -> Values:
     return namespace(fit.rss).zeros((*(1,) * fit.status.ndim, p, min(p, 1)), fit.rss.dtype)
 
 
-def _identified(fit: "Fit") -> Values:
+def identified(fit: "Fit") -> Values:
     if fit._factor.identified is not None:
         return fit._factor.identified
     size = coefficients(fit).shape[-1] + fit.has_intercept
@@ -148,7 +155,7 @@ def centre(fit: "Fit", X: Values, lead: Values | None = None) -> Values:
 
 def whiten(fit: "Fit", centred: Values, lead: Values | float = 1.0) -> Values:
     """`[..., r, q]`: the combinations `lead·mean(y) + centred·coef` in whitened coordinates."""
-    return _with_lead(fit, matmul(centred, lift(_root(fit), centred.ndim)), lead)
+    return _with_lead(fit, matmul(centred, lift(root(fit), centred.ndim)), lead)
 
 
 def _with_lead(fit: "Fit", W: Values, lead: Values | float) -> Values:
@@ -163,11 +170,11 @@ def _with_lead(fit: "Fit", W: Values, lead: Values | float) -> Values:
 
 def _whitened_parameters(fit: "Fit") -> list[Values]:
     """`whiten` of any intercept `[..., 1, q]`, and of the coefficients less their leading zero."""
-    root = _root(fit)
+    W = root(fit)
     if not fit.has_intercept:
-        return [root]
-    origin = namespace(root).zeros((*(1,) * (root.ndim - 1), root.shape[-2]), root.dtype)
-    return [_with_lead(fit, matmul(centre(fit, origin), root), 1.0), root]
+        return [W]
+    origin = namespace(W).zeros((*(1,) * (W.ndim - 1), W.shape[-2]), W.dtype)
+    return [_with_lead(fit, matmul(centre(fit, origin), W), 1.0), W]
 
 
 def _reach(W: Values, meat: Values | None) -> Values:
@@ -197,14 +204,14 @@ def _side_by_side(parts: list[Values], axis: int) -> Values:
 def stderr(fit: "Fit") -> Values:
     scale, meat = _spread(fit)
     reach = _side_by_side([_reach(W, meat) for W in _whitened_parameters(fit)], -1)
-    return _scaled(_identified(fit), scale[..., None], reach)
+    return _scaled(identified(fit), scale[..., None], reach)
 
 
 @portable
 def covariance(fit: "Fit") -> Values:
-    (scale, meat), (*first, root) = _spread(fit), _whitened_parameters(fit)
-    B = _side_by_side([*first, _with_lead(fit, root, 0.0)], -2) * finite(scale)[..., None, None]
-    known = _identified(fit) & (scale >= 0)[..., None]
+    (scale, meat), (*first, W) = _spread(fit), _whitened_parameters(fit)
+    B = _side_by_side([*first, _with_lead(fit, W, 0.0)], -2) * finite(scale)[..., None, None]
+    known = identified(fit) & (scale >= 0)[..., None]
     V = matmul(B if meat is None else matmul(B, meat), B.mT)
     return only(known[..., None] & known[..., None, :], V)
 
@@ -260,7 +267,7 @@ def predict_interval(
 
 
 def _may_be_deficient(fit: "Fit") -> bool:
-    return on_device(fit.rss) or not _identified(fit).all()
+    return on_device(fit.rss) or not identified(fit).all()
 
 
 def _stray(fit: "Fit", centred: Values, sizes: Values) -> tuple[Values, Values]:
@@ -270,8 +277,8 @@ def _stray(fit: "Fit", centred: Values, sizes: Values) -> tuple[Values, Values]:
     `sizes` are those of the terms that cancelled in `centred`.
     """
     xp, eps = namespace(centred), np.finfo(centred.dtype).eps
-    loose = ~_identified(fit)[..., int(fit.has_intercept) :]
-    U, _, _ = svd(only(loose[..., None], _root(fit), 0))
+    loose = ~identified(fit)[..., int(fit.has_intercept) :]
+    U, _, _ = svd(only(loose[..., None], root(fit), 0))
     spanned = fit.rank - fit.has_intercept - (~loose).sum(-1, dtype=fit.rank.dtype)
     column = lift(xp.arange(U.shape[-1]), U.ndim)
     U = lift(only(column < spanned[..., None, None], U, 0), centred.ndim)
@@ -333,8 +340,8 @@ def _quadratic_form(
 ) -> tuple[Values, Values]:
     """`eᵀV⁻¹e` over the rows that are `kept`, and whether V is positive definite there."""
     xp, definite = namespace(V), True
-    identity = _identity(V, V.shape[-1], V.ndim)
     if not near_identity:
+        identity = _identity(V, V.shape[-1], V.ndim)
         typical = constant(abs(V).max((-2, -1), keepdims=True, initial=0))
         V = V + only(~kept[..., None], identity * typical, 0)
         U, s, Vt = svd(V)
@@ -342,9 +349,7 @@ def _quadratic_form(
         definite = ((s > floor) & (dot(U.mT, Vt) > 0)).all(-1)
         T = U.mT / xp.sqrt(nonzero(s))[..., None]
         V, e = matmul(matmul(T, V), T.mT), matmul(T, e)
-    if on_device(V):  # V is now the identity, but its derivative counts.
-        change = only(xp.asarray(definite)[..., None, None], V - constant(V), 0)
-        e = matmul(inverse_cholesky(identity + change).mT, e)
+    e = matmul(straighten(only(xp.asarray(definite)[..., None, None], V, 0)).mT, e)
     return dot(e[..., 0], e[..., 0]), definite
 
 

@@ -10,6 +10,7 @@ import numpy as np
 
 from .._host.arrays import namespace, on_device
 from .._kernels import factorisations, products
+from .._solvers.derivative import variation
 from .solution import Values
 
 F = TypeVar("F", bound=Callable[..., Any])
@@ -30,13 +31,18 @@ def portable(function: F) -> F:
     return call  # type: ignore[return-value]
 
 
-def only(defined: Values, values: Values, otherwise: float = np.nan) -> Values:
+def only(defined: Values, values: Values, otherwise: Values = np.nan) -> Values:
     """`values` where they are `defined`. Put on a formula's inputs, it keeps NaN from gradients."""
     if not on_device(defined, values):
         if np.all(defined) and np.broadcast(defined, values).shape == np.shape(values):
             return values
         return np.where(defined, values, otherwise)
     return jax.numpy.where(defined, values, otherwise)
+
+
+def lift(array: Values, axes: int) -> Values:
+    """`array` with new leading axes, so that it has `axes` in all."""
+    return array[(None,) * (axes - array.ndim)]
 
 
 def finite(values: Values) -> Values:
@@ -91,10 +97,16 @@ def svd(A: Values) -> tuple[Values, Values, Values]:
     return np.linalg.svd(A, full_matrices=False)
 
 
+def straighten(V: Values) -> Values:
+    """A root of `V⁻¹`, for a V that `svd` has made the identity: it restores the derivatives."""
+    identity = lift(namespace(V).eye(V.shape[-1], dtype=V.dtype), V.ndim)
+    if not on_device(V) or not V.size:
+        return identity
+    return factorisations.lapack_inverse_cholesky(identity + variation(V))
+
+
 def fold(step: Callable[[Values, Values], Values], state: Values, items: Values) -> Values:
-    """`functools.reduce` over the first axis of an array, or of a tuple of them."""
-    if on_device(*jax.tree.leaves((state, items))):
+    """`functools.reduce` over the first axis of `items`."""
+    if on_device(state):
         return jax.lax.scan(lambda state, item: (step(state, item), None), state, items)[0]
-    return functools.reduce(
-        step, zip(*items, strict=True) if isinstance(items, tuple) else items, state
-    )
+    return functools.reduce(step, items, state)

@@ -41,8 +41,9 @@ class Solution:
         """
         if self._cond is not None:
             return self._cond
-        xp = namespace(self.coef)
-        return xp.full(self.status.shape, np.nan, self.coef.real.dtype)[()]
+        xp, dtype = namespace(self.coef), self.coef.real.dtype
+        dtype = dtype if xp is np else jax.dtypes.canonicalize_dtype(dtype)
+        return xp.full(self.status.shape, np.nan, dtype)[()]
 
     def _shown(self) -> tuple[str, ...]:
         return ("coef", "rank", "cond")

@@ -59,7 +59,7 @@ class Summary:
 
     def _repr_html_(self) -> str:
         def text(value: str) -> str:
-            # Notebooks typeset what lies between dollar signs, unless they are in separate elements.
+            # Notebooks typeset what lies between dollar signs, unless they are set apart.
             return html.escape(value).replace("$", "<span>$</span>")
 
         def row(cells: list[str], tag: str) -> str:
@@ -165,7 +165,8 @@ def _on_rows(fit: "Fit") -> Iterator[str]:
         "" if fit._log_weights is None and fit._cov else " or zero weight"
     )
     if fit.status.ndim == 0:
-        yield f"{dropped} of {fit._rows} rows {'was' if dropped == 1 else 'were'} dropped for {reason}."
+        verb = "was" if dropped == 1 else "were"
+        yield f"{dropped} of {fit._rows} rows {verb} dropped for {reason}."
     else:
         yield (
             f"Rows were dropped for {reason} in {_count(np.count_nonzero(dropped), 'fit')}, up to "
@@ -193,7 +194,7 @@ def _on_one(fit: "Fit") -> Iterator[str]:
         cause = "There are too few rows" if fit.nobs <= fit.rank else "Columns are collinear"
         yield (
             f"{cause} (rank {fit.rank} of {len(fit.param_names)}): the data do not determine "
-            f"{_loose(fit)}. Those estimates are the smallest that fit, and have no standard errors."
+            f"{_loose(fit)}. Those estimates are the smallest that fit, with no standard errors."
         )
     if fit.df_resid == 0:
         yield "No residual degrees of freedom are left, so there are no standard errors."

@@ -1,0 +1,90 @@
+"""Regression from a formula and a frame."""
+
+import numbers
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import numpy as np
+
+from ._drivers.cov import CovOption
+from ._drivers.fit import fit
+from ._host.arrays import as_array
+from ._host.frames import backend_of, check_indexes
+from ._host.labels import Labels
+from ._statistics.covariance import Cluster
+from ._statistics.fit import Fit
+
+
+def ols(
+    formula: str,
+    frame: Any,
+    *,
+    targets: str | Sequence[str] | None = None,
+    weights: Any = None,
+    cov: CovOption = "classical",
+    context: Mapping[str, Any] | None = None,
+    max_columns: int | None = None,
+    **options: Any,
+) -> Fit:
+    """Fit a formula such as `"y ~ a + log(b) + C(g)"`. It needs the `formula` extra.
+
+    A formula runs as Python, so never take one from someone you do not trust.
+
+    Args:
+        formula: In formulaic's notation. `"a + b ~ x"` has two targets, each with its own gaps, and
+            `"y ~ x - 1"` has no intercept.
+        frame: A pandas, Polars or Arrow frame, or a dict of columns.
+        targets: Names of columns, in place of the formula's left side.
+        weights: The name of a column, or an array as in `fit`.
+        cov: As in `fit`. `Cluster` may name columns.
+        context: Further functions and values that the formula may use.
+        max_columns: How many columns categories and splines may expand to. By default 2000, or
+            fewer if that would take over 2 GiB.
+        options: `ridge`, `missing`, `min_obs`, `method` and `rcond`, as in `fit`.
+
+    Returns:
+        A `Fit` whose `predict`, `residuals` and `predict_interval` take new frames.
+
+    Example:
+        >>> f = ols("y ~ g", {"y": [1, 3, 7, 9], "g": ["a", "a", "b", "b"]})
+        >>> f.param_names, f.params
+        (('Intercept', 'g[T.b]'), array([2., 6.]))
+    """
+    from ._formula import Columns, Expansion
+
+    if "intercept" in options:
+        raise TypeError("ols takes the intercept from the formula; for none, write 'y ~ x - 1'")
+    if not (max_columns is None or (isinstance(max_columns, numbers.Integral) and max_columns > 0)):
+        raise ValueError(f"max_columns must be a positive integer or None, got {max_columns!r}")
+    columns = Columns(frame)
+    groups = cov.groups if isinstance(cov, Cluster) else ()
+    for name, given in [("weights", weights), *(("groups", labels) for labels in groups)]:
+        check_indexes(frame=frame, **{name: given})
+    reserved = [name for name in (weights, *groups) if isinstance(name, str)]
+    named = (
+        None
+        if targets is None
+        else [targets]
+        if isinstance(targets, str)
+        else list(map(str, targets))
+    )
+    weight_column = weights if isinstance(weights, str) else None
+    expansion = Expansion(formula, columns, named, reserved, weight_column, context)
+
+    names = tuple(expansion.targets)
+    Y = expansion.response(columns, names)
+    wanted = ~np.isnan(Y).all(-1)
+    if weights is not None:
+        weights = as_array("weights", expansion.weights(columns) if weight_column else weights)
+        if isinstance(weights, np.ndarray) and weights.shape == wanted.shape:
+            wanted &= (weights != 0) & ~np.isnan(weights)
+    X = expansion.learn(columns, wanted, max_columns)
+    if isinstance(cov, Cluster):
+        ways = (columns.series(g).to_native() if isinstance(g, str) else g for g in groups)
+        cov = Cluster(*ways, correction=cov.correction)
+
+    several = len(names) > 1 or not (targets is None or isinstance(targets, str))
+    y = Y if several else Y[:, 0]
+    result = fit(X, y, intercept=expansion.intercept, weights=weights, cov=cov, **options)
+    labels = Labels(expansion.features, names, formula=expansion, backend=backend_of(frame))
+    return result.labelled(labels)
