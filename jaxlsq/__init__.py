@@ -3,7 +3,10 @@
 from . import plot
 from ._drivers.diagnose import diagnose
 from ._drivers.fit import fit
+from ._drivers.groups import fit_groups
 from ._drivers.lstsq import lstsq
+from ._drivers.rolling import fit_rolling
+from ._drivers.stream import ChunkError, RowSummary, fit_stream
 from ._gradient_check import GradientCheck, check_gradient
 from ._host.warning import FitWarning
 from ._objective import rss, rss_gradient
@@ -11,6 +14,7 @@ from ._ols import ols
 from ._solvers.cg import ConjugateGradient
 from ._solvers.gd import GradientDescent
 from ._solvers.problem import Trace
+from ._statistics.aligned import GroupFit, RollingFit
 from ._statistics.covariance import HAC, Cluster
 from ._statistics.diagnostics import Diagnostics
 from ._statistics.distributions import adjust_pvalues
@@ -21,6 +25,7 @@ from ._status import Status
 
 __all__ = [
     "HAC",
+    "ChunkError",
     "Cluster",
     "ConjugateGradient",
     "Diagnostics",
@@ -29,6 +34,9 @@ __all__ = [
     "FitWarning",
     "GradientCheck",
     "GradientDescent",
+    "GroupFit",
+    "RollingFit",
+    "RowSummary",
     "Solution",
     "Status",
     "Trace",
@@ -36,6 +44,9 @@ __all__ = [
     "check_gradient",
     "diagnose",
     "fit",
+    "fit_groups",
+    "fit_rolling",
+    "fit_stream",
     "lstsq",
     "ols",
     "plot",

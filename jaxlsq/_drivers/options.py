@@ -13,6 +13,9 @@ from .._solvers.solve import METHODS, Method
 
 MethodOption = str | GradientDescent | ConjugateGradient
 
+# The methods that need only a summary of the rows; see `by_triangle`.
+SUMMARY_METHODS = {METHODS["auto"]: None, METHODS["qr"]: False, METHODS["pinv"]: True}
+
 
 def check_method(method: Any) -> Method:
     if isinstance(method, GradientDescent | ConjugateGradient):
@@ -22,6 +25,17 @@ def check_method(method: Any) -> Method:
     raise ValueError(
         f"method must be one of {', '.join(map(repr, METHODS))}, a GradientDescent or a "
         f"ConjugateGradient; got {method!r}"
+    )
+
+
+def by_triangle(method: Method, where: str) -> bool | None:
+    """How a summary serves `method`: None for "auto", and otherwise whether it takes the SVD."""
+    if method in SUMMARY_METHODS:
+        return SUMMARY_METHODS[method]
+    name = next((name for name, known in METHODS.items() if type(known) is type(method)), None)
+    raise ValueError(
+        f"method={name!r} is not available {where}, which keeps only a summary of the rows; use "
+        "'auto', 'qr' or 'pinv'"
     )
 
 
