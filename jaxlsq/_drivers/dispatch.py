@@ -2,7 +2,7 @@
 
 import functools
 from collections.abc import Callable
-from typing import Any, TypeVar
+from typing import Any, Protocol, TypeVar
 
 import jax
 
@@ -12,10 +12,17 @@ from .._host.warning import warn_unless_ok
 from .._solvers.auto import Auto, FirstRungs
 from .._solvers.problem import Problem
 from .._solvers.solve import Method
-from .._statistics.solution import Solution
 from .._status import Status
 
-S = TypeVar("S", bound=Solution)
+
+class Judged(Protocol):
+    """A public result: a pytree with a verdict on each problem."""
+
+    @property
+    def status(self) -> Any: ...
+
+
+S = TypeVar("S", bound=Judged)
 
 # (problem, method, several_targets, differentiable) to the public result; hashable.
 Compute = Callable[[Problem, Method, bool, bool], S]
@@ -27,7 +34,7 @@ def dispatch(compute: Compute[S], data: Data, layout: Layout, method: Method, **
         return _on_device(compute, data, layout, method, tuple(options.items()))
     problem = layout.problem(data, **options)
     result = on_host(compute, problem, layout, method)
-    warn_unless_ok(result.status, problem.intercept, result.trace)
+    warn_unless_ok(result.status, problem.intercept, getattr(result, "trace", None))
     return result
 
 

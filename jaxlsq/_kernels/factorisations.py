@@ -59,6 +59,13 @@ def triangle(A: Array) -> Array:
 
 
 @_lapack
+def qr(A: Array) -> tuple[Array, Array]:
+    """The thin Householder QR of `A`, for the few uses that need Q itself."""
+    Q, R = jnp.linalg.qr(A)
+    return Q, R
+
+
+@_lapack
 def solve_upper(R: Array, B: Array) -> Array:
     """`R⁻¹ B` by back substitution."""
     return lax.linalg.triangular_solve(R, B, left_side=True, lower=False)

@@ -31,6 +31,11 @@ def column_scale(centred: Array, mean: Array | None) -> Array:
     return nonzero(jnp.maximum(centred, jnp.abs(mean) / DEFAULT_RCOND_IN_EPS))
 
 
+def significant(s: Array, cutoff: float) -> Array:
+    """Which of the descending singular values of the scaled columns count towards the rank."""
+    return s > cutoff * jnp.maximum(s[..., :1], 1)
+
+
 def surely_full_rank(trace: Array, p: int, cutoff: float) -> Array:
     """Whether a bound proves full rank, given the trace of the scaled inverse Gram matrix."""
     # σmax² ≤ p and 1/σmin² ≤ trace; the factor 4 leaves room for rounding in the latter.
@@ -96,7 +101,7 @@ def _truncated(
     """Solve by the SVD. The rank is that of `R * shrink`, but unit columns keep more digits."""
     eps = jnp.finfo(R.dtype).eps
     U, s, Vt = svd(R if shrink is None else R * shrink[..., None, :])
-    kept = s > cutoff * jnp.maximum(s[..., :1], 1)
+    kept = significant(s, cutoff)
     B, dropped = matmul(U.mT, B), jnp.where(kept, 0, s)
     if shrink is not None:
         R = matmul(U.mT, jnp.where(shrink[..., None, :] > cutoff, R, 0))
