@@ -55,7 +55,7 @@ def fit(
     options.check_real("fit", layout)
     kind, data = check_cov(cov, data, layout, X=X, y=y)
     result = dispatch(
-        _Compute(kind, weighted=weights is not None),
+        ComputeFit(kind, weighted=weights is not None),
         data,
         layout,
         options.check_method(method),
@@ -70,7 +70,7 @@ def fit(
 
 
 @dataclasses.dataclass(frozen=True)
-class _Compute:
+class ComputeFit:
     cov: Kind
     weighted: bool  # by the user, and not just to mark the rows that pad the problem
 
