@@ -23,7 +23,7 @@ from .._statistics.aligned import GroupFit
 from .._statistics.fit import Fit
 from . import options, runs
 from .cov import CovOption, check_cov
-from .runs import Compute
+from .fit import ComputeFit
 
 ON_DEVICE = "in fit_groups on JAX arrays"
 
@@ -92,7 +92,7 @@ def fit_groups(
     runs.check_size("groups", count * k, p, kind, layout)
     if ridge is not None:
         table = table.replace(ridge=_read_ridge(ridge, count, p, layout))
-    compute, solver = Compute(kind, weights is not None), options.check_method(method)
+    compute, solver = ComputeFit(kind, weights is not None), options.check_method(method)
     if n == 0 or count == 0:  # The solvers need a row and a group, even if neither counts.
         table, codes = _with_spare_row(table), np.append(np.full(n, -1, np.int32), np.int32(-1))
 
@@ -155,7 +155,7 @@ def _with_spare_row(table: Problem) -> Problem:
 
 
 def _on_host(
-    compute: Compute, layout: Layout, count: int, method: Method, table: Problem, codes: np.ndarray
+    compute: ComputeFit, layout: Layout, count: int, method: Method, table: Problem, codes: np.ndarray
 ) -> Fit:
     order, start, stop = sort_rows(codes, count)
     out: Collector[Fit] = Collector(count)
@@ -167,7 +167,7 @@ def _on_host(
 
 @functools.partial(jax.jit, static_argnums=(0, 1, 2, 3))
 def _on_device(
-    compute: Compute,
+    compute: ComputeFit,
     layout: Layout,
     count: int,
     always_svd: bool | None,

@@ -18,7 +18,7 @@ from .._statistics.aligned import RollingFit
 from .._status import Status
 from . import options, runs, scans
 from .cov import CovOption, check_cov
-from .runs import Compute
+from .fit import ComputeFit
 
 ON_DEVICE = "in fit_rolling on JAX arrays"
 
@@ -78,7 +78,7 @@ def fit_rolling(
     shape = (*layout.batch, k, n)
     runs.check_size("windows", math.prod(shape), p, kind, layout)
     solver = options.check_method(method)
-    compute = Compute(kind, weighted=weights is not None or halflife is not None)
+    compute = ComputeFit(kind, weighted=weights is not None or halflife is not None)
     if layout.device:
         runs.refuse_sandwich(kind, ON_DEVICE)
         always_svd = options.by_triangle(solver, ON_DEVICE)

@@ -21,7 +21,7 @@ from .._solvers.tiling import TILE_BYTES
 from .._statistics.covariance import Clustered, Kind, Sandwich
 from .._statistics.fit import Fit
 from .dispatch import on_host
-from .fit import _Compute as Compute
+from .fit import ComputeFit
 
 # Padding of this many rows costs far less than compiling for one more size.
 FREE_PADDING = 2**14
@@ -53,7 +53,7 @@ def with_features(problem: Problem) -> Problem:
 
 
 def present(
-    compute: Compute,
+    compute: ComputeFit,
     problem: Problem,
     solved: Solved,
     log_weights: Any,
@@ -96,7 +96,7 @@ class Runs(NamedTuple):
 
 
 def fit_runs(
-    compute: Compute, table: Problem, layout: Layout, method: Method, runs: Runs, out: Collector
+    compute: ComputeFit, table: Problem, layout: Layout, method: Method, runs: Runs, out: Collector
 ) -> None:
     """Fit runs of the rows of a NumPy table, which has no batch and at least one row."""
     # `take` would copy the whole of an array that is not contiguous, each time.

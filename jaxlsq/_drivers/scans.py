@@ -25,8 +25,8 @@ from .._statistics.covariance import Sandwich
 from .._statistics.fit import Fit
 from .._status import Status
 from . import runs
+from .fit import ComputeFit
 from .options import SUMMARY_METHODS
-from .runs import Compute
 
 # The sums of one tile, of which the scans keep three, fit the second-level cache.
 TILE_BYTES = 2**19
@@ -43,7 +43,7 @@ TREE_PIECE = 1024
 
 
 def on_device(
-    compute: Compute,
+    compute: ComputeFit,
     layout: Layout,
     always_svd: bool | None,
     problem: Problem,
@@ -59,7 +59,7 @@ def on_device(
 
 @functools.partial(jax.jit, static_argnums=(0, 1, 2, 3))
 def _traced(
-    compute: Compute,
+    compute: ComputeFit,
     layout: Layout,
     always_svd: bool | None,
     rounds: int,
@@ -77,9 +77,9 @@ def _traced(
     def visit(tile: tuple[Steps, Handover]) -> tuple[Solved, Array, sums.Sums]:
         totals, solved = _first_rung(full, *tile, min_obs)
         by_step = jax.tree.map(lambda a: jnp.moveaxis(a, 0, -1), totals)
-        return _in_step_order((solved, totals.log_weights, by_step), tile[0])
+        return solved, totals.log_weights, by_step
 
-    results = _end_to_end(lax.map(visit, (steps, hand_over(full, steps, rounds))))
+    results = _in_step_order(lax.map(visit, (steps, hand_over(full, steps, rounds))))
     solved, log_weights, totals = jax.tree.map(lambda a: a[plan.step_of_row], results)
     stop = jnp.arange(1, len(series.start) + 1, dtype=jnp.int32)
     spans = None, jnp.asarray(series.start), stop
@@ -96,7 +96,7 @@ def _traced(
 
 
 def on_host(
-    compute: Compute, layout: Layout, method: Method, problem: Problem, series: Series, min_obs: int
+    compute: ComputeFit, layout: Layout, method: Method, problem: Problem, series: Series, min_obs: int
 ) -> Fit:
     """One fit for each row of `series`, in pieces that pass through the cache."""
     table, n = _as_table(problem, layout, series), len(series.start)
@@ -138,7 +138,7 @@ def on_host(
 
 
 def _scan(
-    compute: Compute, table: Problem, staged: Problem, series: Series, min_obs: int, out: Collector
+    compute: ComputeFit, table: Problem, staged: Problem, series: Series, min_obs: int, out: Collector
 ) -> None:
     """Put the first rung's fit of every window in `out`."""
     plan = _plan(table, series, staged.X.dtype, TILES_PER_CALL)
@@ -169,18 +169,19 @@ def _hand_over(table: Problem, steps: Steps, rounds: int) -> Handover:
 
 @functools.partial(jax.jit, static_argnums=0)
 def _fit_tiles(
-    compute: Compute, table: Problem, tiles: tuple[Steps, Handover], min_obs: Array
+    compute: ComputeFit, table: Problem, tiles: tuple[Steps, Handover], min_obs: Array
 ) -> Fit:
-    def visit(tile: tuple[Steps, Handover]) -> Fit:
+    def visit(tile: tuple[Steps, Handover]) -> tuple[Solved, Array]:
         totals, solved = _first_rung(runs.with_features(table), *tile, min_obs)
-        own = _ridge_at(table, tile[0].enter.T)
-        return _in_step_order(runs.present(compute, own, solved, totals.log_weights), tile[0])
+        return solved, totals.log_weights
 
-    return _end_to_end(lax.map(visit, tiles))
+    # Outside the loop, because XLA would repeat the whole solve for each array that it reorders.
+    solved, log_weights = _in_step_order(lax.map(visit, tiles))
+    return runs.present(compute, _ridge_at(table, tiles[0].enter.ravel()), solved, log_weights)
 
 
 def _climb(
-    compute: Compute,
+    compute: ComputeFit,
     always_svd: bool,
     table: Problem,
     series: Series,
@@ -211,7 +212,7 @@ def _grow(table: Problem, clock: Clock | None, start: Array, stop: Array) -> Any
 
 @functools.partial(jax.jit, static_argnums=(0, 1))
 def _fit_spans(
-    compute: Compute,
+    compute: ComputeFit,
     always_svd: bool,
     table: Problem,
     tree: Tree,
@@ -291,18 +292,11 @@ def _first_rung(
     return totals, (factor, estimate._replace(status=jnp.maximum(estimate.status, short)))
 
 
-def _in_step_order(tree: Any, tile: Steps) -> Any:
-    """Arrays `[LANE, lanes, ...]`, or shared along those axes, as `[steps, ...]`."""
-
-    def flatten(a: Array) -> Array:
-        a = jnp.broadcast_to(a, tile.enter.shape[::-1] + a.shape[2:])
-        return a.swapaxes(0, 1).reshape(tile.enter.size, *a.shape[2:])
-
-    return jax.tree.map(flatten, tree)
-
-
-def _end_to_end(tree: Any) -> Any:
-    return jax.tree.map(lambda a: a.reshape(math.prod(a.shape[:2]), *a.shape[2:]), tree)
+def _in_step_order(tree: Any) -> Any:
+    """Arrays `[tiles, LANE, lanes, ...]` as `[steps, ...]`."""
+    return jax.tree.map(
+        lambda a: a.swapaxes(1, 2).reshape(math.prod(a.shape[:3]), *a.shape[3:]), tree
+    )
 
 
 def _clock(clock: tuple[np.ndarray, float] | None, dtype: np.dtype, rows: int) -> Clock | None:

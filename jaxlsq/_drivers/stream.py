@@ -22,7 +22,7 @@ from .._solvers.triangles import Triangle, merge, solve_summary, summarise
 from .._statistics.covariance import sum_log_weights
 from .._statistics.fit import Fit
 from . import options, runs
-from .runs import Compute
+from .fit import ComputeFit
 
 WHERE = "for a stream"
 DOUBLE = np.dtype(np.float64)
@@ -165,7 +165,7 @@ class RowSummary:
             lambda a: np.expand_dims(a.astype(DOUBLE), len(layout.batch)),
             layout.problem(data, **settings),
         )
-        compute = Compute(cov, weighted=self._log_weights is not None)
+        compute = ComputeFit(cov, weighted=self._log_weights is not None)
         with staging.host_call():
             result = _solve(compute, always_svd, total, problem, self._log_weights)
             result = jax.tree.map(np.array, result)
@@ -231,7 +231,7 @@ def _merge(first: Triangle, second: Triangle) -> Triangle:
 
 @functools.partial(jax.jit, static_argnums=(0, 1))
 def _solve(
-    compute: Compute, always_svd: bool, total: Triangle, problem: Problem, log_weights: Any
+    compute: ComputeFit, always_svd: bool, total: Triangle, problem: Problem, log_weights: Any
 ) -> Fit:
     batch, axes = (*problem.batch[:-1], total.nobs.shape[-1]), total.nobs.ndim
     total = jax.tree.map(lambda a: jnp.broadcast_to(a, batch + a.shape[axes:]), total)

@@ -152,31 +152,28 @@ def _accumulate(sums: Sums, whole: Array, decay: Array | None, rounds: int, movi
 def window_sums(table: Problem, tile: Steps, handed: Handover) -> Sums:
     """The sums `[count, LANE, lanes]` of the window at each step of one tile."""
     tile = jax.tree.map(jnp.transpose, tile)
-    anchor, prefix = _anchors(table, tile.anchor), handed.prefix
+    prefix, follows = handed.prefix, None
     if table.intercept and tile.leave is None:
         # A window that never ends would leave its first row far behind, so it follows its mean.
         follows = _first_head(tile.head) & (prefix.weight > 0)[None]
-        anchor = jnp.where(follows[None], prefix.anchor[:, None], anchor)
-        prefix = prefix.about(anchor[:, 0])
+        own = _anchors(table, tile.anchor[0])
+        prefix = prefix.about(jnp.where(follows[:1], prefix.anchor, own))
 
-    def forwards(total: Array, step: tuple[Array, Array, Array | None]) -> tuple[Array, Array]:
-        factors, head, decay = step
-        total = jnp.where(head[None], 0, fade(total, decay)) + multiply(factors)
-        return total, total
+    def backwards(total: Array, step: Steps) -> tuple[Array, Array]:
+        total += _leaving(table, step).terms(_anchors(table, step.anchor))
+        faded = fade(total, None if step.decay is None else step.decay.block)
+        return jnp.where(step.head[None], 0, total), faded
 
-    def backwards(total: Array, step: tuple[Array, Array]) -> tuple[Array, Array]:
-        factors, head = step
-        total += multiply(factors)
-        return jnp.where(head[None], 0, total), total
+    def forwards(total: Array, step: tuple[Steps, Array | None, Array | None]) -> tuple[Array, Sums]:
+        own, follows, suffix = step
+        anchor = _anchors(table, own.anchor)
+        anchor = anchor if follows is None else jnp.where(follows[None], prefix.anchor, anchor)
+        total = fade(total, None if own.decay is None else own.decay.step)
+        total = jnp.where(own.head[None], 0, total) + Rows.at(table, own.enter).terms(anchor)
+        return total, Sums(total if suffix is None else total + suffix, anchor)
 
-    def by_step(rows: Rows) -> Array:
-        return jnp.moveaxis(rows.factors(anchor), 1, 0)
-
-    decay = None if tile.decay is None else tile.decay.step
-    entering = by_step(Rows.at(table, tile.enter)), tile.head, decay
-    totals = jnp.moveaxis(lax.scan(forwards, prefix.totals, entering)[1], 0, 1)
+    suffix = None
     if handed.suffix is not None:
-        leaving = by_step(_leaving(table, tile)), tile.head
-        suffix = jnp.moveaxis(lax.scan(backwards, handed.suffix, leaving, reverse=True)[1], 0, 1)
-        totals += fade(suffix, None if tile.decay is None else tile.decay.block)
-    return Sums(totals, anchor)
+        suffix = lax.scan(backwards, handed.suffix, tile, reverse=True)[1]
+    by_step = lax.scan(forwards, prefix.totals, (tile, follows, suffix))[1]
+    return jax.tree.map(lambda a: a.swapaxes(0, 1), by_step)
