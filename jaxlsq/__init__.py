@@ -5,6 +5,8 @@ from ._drivers.diagnose import diagnose
 from ._drivers.fit import fit
 from ._drivers.groups import fit_groups
 from ._drivers.lstsq import lstsq
+from ._drivers.ridge import ridge_cv
+from ._drivers.robust import fit_robust
 from ._drivers.rolling import fit_rolling
 from ._drivers.stream import ChunkError, RowSummary, fit_stream
 from ._gradient_check import GradientCheck, check_gradient
@@ -20,6 +22,8 @@ from ._statistics.diagnostics import Diagnostics
 from ._statistics.distributions import adjust_pvalues
 from ._statistics.fit import Fit
 from ._statistics.hypothesis import FTest
+from ._statistics.path import RidgePath
+from ._statistics.robust import RobustFit
 from ._statistics.solution import Solution
 from ._status import Status
 
@@ -35,6 +39,8 @@ __all__ = [
     "GradientCheck",
     "GradientDescent",
     "GroupFit",
+    "RidgePath",
+    "RobustFit",
     "RollingFit",
     "RowSummary",
     "Solution",
@@ -45,11 +51,13 @@ __all__ = [
     "diagnose",
     "fit",
     "fit_groups",
+    "fit_robust",
     "fit_rolling",
     "fit_stream",
     "lstsq",
     "ols",
     "plot",
+    "ridge_cv",
     "rss",
     "rss_gradient",
 ]

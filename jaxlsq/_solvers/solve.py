@@ -59,7 +59,7 @@ def solve(problem: Problem, method: Method, differentiable: bool = True) -> Resu
     if math.prod(problem.batch) * k == 0:
         return _solve_none(problem, method)
     if n == 0:
-        return solve(_with_empty_row(problem), method, differentiable)
+        return solve(with_empty_row(problem), method, differentiable)
     if p == 0:
         return without_blank_feature(solve(with_blank_feature(problem), method, differentiable))
     factor, estimate = batched(method.solve)(lax.stop_gradient(problem))
@@ -155,7 +155,7 @@ def _solve_none(problem: Problem, method: Method) -> Result:
     return jax.tree.map(lambda a: jnp.zeros(shape + a.shape[axes + 1 :], a.dtype), result)
 
 
-def _with_empty_row(problem: Problem) -> Problem:
+def with_empty_row(problem: Problem) -> Problem:
     X, Y = (jnp.zeros((*a.shape[:-2], 1, a.shape[-1]), a.dtype) for a in (problem.X, problem.Y))
     weights = problem.weights if problem.weights is not None else X[..., 0] if X.size else Y[..., 0]
     return problem.replace(X=X, Y=Y, weights=jnp.zeros((*weights.shape[:-1], 1), X.dtype))

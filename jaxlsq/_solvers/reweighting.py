@@ -1,0 +1,209 @@
+"""M-estimates by iteratively reweighted least squares, with the scale taken from the median.
+
+Each step solves for a correction from the current residuals, so that the solver's own rounding does
+not limit convergence.
+"""
+
+import dataclasses
+import functools
+import statistics
+from typing import ClassVar, NamedTuple, TypeVar
+
+import jax
+import jax.numpy as jnp
+from jax import Array, lax
+
+from .._kernels.products import dot, matvec, nonzero, sums
+from .._kernels.selection import middle_values
+from .._status import Status
+from .batching import batched
+from .cholesky import solve_normal_equations
+from .problem import Drop, Factor, Problem
+from .scaling import finite
+from .solve import Method
+from .tiling import repair
+
+T = TypeVar("T")
+
+# The median size of a standard normal error.
+MEDIAN_SIZE = statistics.NormalDist().inv_cdf(0.75)
+# A loss with several minima takes over once Huber's steps are under this many scales.
+HANDOVER = 0.05
+# The batch is visited in tiles of this share, each until this share of it is left unfinished. Those
+# are then gathered afresh, so that a slow problem does not keep its neighbours iterating.
+TILE_SHARE = 1 / 8
+STRAGGLERS = 1 / 8
+
+
+@dataclasses.dataclass(frozen=True)
+class Huber:
+    """Squares up to `tuning` scales from the fit, and absolute values beyond."""
+
+    tuning: float = 1.345  # 95% efficient for normal errors
+    convex: ClassVar[bool] = True
+
+    def weight(self, u: Array) -> Array:
+        return self.tuning / jnp.where(jnp.abs(u) > self.tuning, jnp.abs(u), self.tuning)
+
+
+@dataclasses.dataclass(frozen=True)
+class Bisquare:
+    """Tukey's loss, which ignores the rows more than `tuning` scales from the fit."""
+
+    tuning: float = 4.685  # 95% efficient for normal errors
+    convex: ClassVar[bool] = False
+
+    def weight(self, u: Array) -> Array:
+        u = jnp.where(jnp.abs(u) < self.tuning, u / self.tuning, 1)
+        return jnp.square(1 - u * u)
+
+
+Loss = Huber | Bisquare
+
+
+class Line(NamedTuple):
+    """The fitted values `height + (X − shift)·coef`."""
+
+    coef: Array  # [..., p]
+    height: Array  # [...]
+    shift: Array  # [..., p]
+
+    def residuals(self, X: Array, y: Array) -> Array:
+        return (y - self.height[..., None]) - matvec(X - self.shift[..., None, :], self.coef)
+
+    def rounding(self, X: Array, y: Array) -> Array:
+        """`[..., n]`: how far from zero rounding alone may put each residual; never zero."""
+        info = jnp.finfo(X.dtype)
+        terms = matvec(jnp.abs(X) + jnp.abs(self.shift)[..., None, :], jnp.abs(self.coef))
+        # Where most of y is zero, the fit shrinks to nothing and only the rest can set a unit.
+        least = jnp.where(jnp.abs(y) > 0, jnp.abs(y), jnp.inf).min(-1)
+        terms += (jnp.abs(self.height) + finite(least))[..., None]
+        return jnp.maximum(info.eps * terms, info.tiny)
+
+
+class State(NamedTuple):
+    """How far each problem has come."""
+
+    line: Line
+    factor: Factor  # of the first step, but with the last one's verdict on rank
+    scale: Array  # [...]
+    drift: Array  # [...]: the last gap between the residuals' scale and the one in use
+    damping: Array  # [...]: the share of that gap that a step closes
+    steps: Array  # [...]
+    own_loss: Array  # [...]: whether the start with Huber's loss is over
+    active: Array  # [...]
+    status: Array  # [...]
+
+
+@dataclasses.dataclass(frozen=True)
+class Reweighting:
+    """Stops when a step moves the fitted values by under `tol` scales, in root mean square."""
+
+    loss: Loss
+    max_steps: int
+    tol: float | None
+
+    def solve(self, problem: Problem, method: Method) -> State:
+        """Fit each target alone. There must be at least one row, feature and problem."""
+
+        def each_target(problem: Problem) -> tuple[None, State]:
+            axis = problem.X.ndim - 2
+            apart = jax.tree.map(lambda a: jnp.expand_dims(a, axis), problem)
+            return None, self._iterate(apart.replace(Y=problem.Y.mT[..., None]), method)
+
+        return batched(each_target)(lax.stop_gradient(problem))[1]  # type: ignore[arg-type,return-value]
+
+    def _iterate(self, problem: Problem, method: Method) -> State:
+        def advance(tile: Problem, state: tuple[State, None], _: object) -> tuple[State, None]:
+            few = STRAGGLERS * state[0].active.sum().astype(jnp.float32)
+            w = tile.row_weights()
+            w = jnp.ones_like(tile.Y[..., 0]) if w is None else w
+            tile = tile.replace(weights=w, drop=Drop.NOTHING, statistics=False)
+            return lax.while_loop(
+                lambda state: state.active.sum().astype(jnp.float32) > few,
+                functools.partial(self._step, tile, method),
+                state[0],
+            ), None
+
+        def visit_active(state: State) -> State:
+            flagged = state.active[..., None]
+            return repair(advance, problem, (state, None), flagged, share=TILE_SHARE)[0]
+
+        return lax.while_loop(lambda state: state.active.any(), visit_active, self._start(problem))
+
+    def _start(self, problem: Problem) -> State:
+        batch, dtype = problem.batch, problem.X.dtype
+        like = jax.eval_shape(solve_normal_equations, problem)[0][0]
+        factor = jax.tree.map(lambda a: jnp.zeros(batch + a.shape[len(batch) :], a.dtype), like)
+        row, zero = jnp.zeros((*batch, problem.X.shape[-1]), dtype), jnp.zeros(batch, dtype)
+        count, own = jnp.zeros(batch, jnp.int32), jnp.full(batch, self.loss.convex)
+        line = Line(row, zero, row)
+        return State(line, factor, zero, zero, zero + 1, count, own, jnp.ones(batch, bool), count)
+
+    def _step(self, problem: Problem, method: Method, state: State) -> State:
+        """One weighted solve. The first is plain least squares."""
+        X, y, prior, first = problem.X, problem.Y[..., 0], problem.weights, state.steps == 0
+        assert prior is not None
+        counts, root = prior > 0, jnp.sqrt(prior)
+        y = jnp.where(counts, y, 0)
+        r = state.line.residuals(X, y)
+        sizes = jnp.where(counts & ~jnp.isnan(r * root), jnp.abs(r * root), jnp.inf)
+        nobs = jnp.where(first | ~state.active, 0, state.factor.nobs)
+        low, high = middle_values(sizes, nobs, state.scale * MEDIAN_SIZE)
+        found = (low / 2 + high / 2) / MEDIAN_SIZE
+
+        # The median has corners, across which the scale can swing for ever unless it is damped.
+        drift = jnp.where(state.steps > 1, found - state.scale, 0)
+        swings = drift / nonzero(state.drift) < -0.5
+        damping = jnp.where(swings, state.damping / 2, state.damping)
+        scale = finite(found - (1 - damping) * drift)
+
+        rounding = root * state.line.rounding(X, y)
+        u = sizes / jnp.maximum(scale[..., None], rounding)
+        weight = self.loss.weight(u)
+        if not self.loss.convex:
+            weight = jnp.where(state.own_loss[..., None], weight, Huber().weight(u))
+        w = jnp.where(counts & ~first[..., None], prior * weight, prior)
+        factor, estimate = method.solve(problem.replace(Y=r[..., None], weights=w, min_obs=0))
+
+        coef, shift, rise = estimate.coef[..., 0, :], state.line.shift, jnp.zeros_like(scale)
+        if estimate.level is not None:
+            shift = jnp.where(first[..., None], factor.shift, shift)
+            rise = estimate.level[..., 0] + dot((shift - factor.shift) - factor.offset, coef)
+        line = Line(state.line.coef + coef, state.line.height + rise, shift)
+        unit = jnp.maximum(scale, jnp.where(counts, rounding, 0).max(-1))
+        change = root * Line(coef, rise, shift).residuals(X, jnp.zeros_like(y))
+        terms = (jnp.where(counts, jnp.square(a / unit[..., None]), 0) for a in (change, rounding))
+        moved, noise = (jnp.sqrt(a / nobs.astype(a.dtype)) * unit for a in sums(list(terms)))
+        moved = jnp.maximum(moved, jnp.abs(found - scale))
+
+        tol = problem.eps**0.5 if self.tol is None else self.tol
+        done = ~first & state.own_loss & (moved <= tol * scale + noise)
+        status = estimate.status[..., 0]
+        too_few = first & (factor.nobs < problem.min_obs)
+        status = jnp.maximum(status, jnp.where(too_few, Status.TOO_FEW_ROWS.value, status))
+        done |= (status >= Status.ILL_CONDITIONED.value) | (first & (factor.nobs == 0))
+        spent = ~done & (state.steps >= self.max_steps)
+
+        assert factor.root is not None
+        missing = X.shape[-1] - factor.root.shape[-1]
+        padded = jnp.pad(factor.root, [(0, 0)] * (factor.root.ndim - 1) + [(0, missing)])
+        kept = _choose(first, factor._replace(root=padded), state.factor)
+        new = State(
+            line=line,
+            factor=kept._replace(rank=factor.rank, cond=factor.cond, identified=factor.identified),
+            scale=scale,
+            drift=drift,
+            damping=damping,
+            steps=state.steps + 1,
+            own_loss=state.own_loss | (~first & (moved <= HANDOVER * scale + noise)),
+            active=~done & ~spent,
+            status=jnp.where(spent, Status.NOT_CONVERGED.value, status),
+        )
+        return _choose(state.active, new, state)
+
+
+def _choose(mask: Array, new: T, old: T) -> T:
+    return jax.tree.map(
+        lambda a, b: jnp.where(jnp.expand_dims(mask, range(mask.ndim, b.ndim)), a, b), new, old
+    )
