@@ -14,6 +14,7 @@ from typing import Any
 import numpy as np
 
 from ._host.frames import backend_of, factorise, series_to_numbers, wrap
+from ._host.warning import warn_caller
 from ._statistics.hypothesis import listing
 
 try:
@@ -283,7 +284,7 @@ class Expansion:
                 message = (
                     f"{name} has levels that the fit never saw, whose rows are NaN: {listing(new)}"
                 )
-                warnings.warn(message, RuntimeWarning, stacklevel=7)
+                warn_caller(message, RuntimeWarning)
             codes = np.array([*(known.get(level, -1) for level in labels.categories), -1])[
                 labels.codes
             ]

@@ -13,6 +13,7 @@ _NAMES = [
     "workloads",
     "scaling",
     "small",
+    "inference",
 ]
 
 SUITES = {name: importlib.import_module(f"{__name__}.{name}") for name in _NAMES}

@@ -47,8 +47,12 @@ def warn_unless_ok(status: np.ndarray, intercept: bool, trace: Trace | None = No
         f"{counts[kind]} {kind.name}: {text}." for kind, text in advice.items() if counts[kind]
     ]
     message = f"{counts[1:].sum()} of {status.size} problems are not OK. {' '.join(kinds)}"
+    warn_caller(message, FitWarning)
 
+
+def warn_caller(message: str, category: type[Warning]) -> None:
+    """Warn at the line outside the package that led here."""
     level, frame = 1, sys._getframe()
     while frame.f_back is not None and frame.f_code.co_filename.startswith(PACKAGE):
         level, frame = level + 1, frame.f_back
-    warnings.warn(message, FitWarning, stacklevel=level)
+    warnings.warn(message, category, stacklevel=level)

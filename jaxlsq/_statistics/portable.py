@@ -102,7 +102,7 @@ def straighten(V: Values) -> Values:
     identity = lift(namespace(V).eye(V.shape[-1], dtype=V.dtype), V.ndim)
     if not on_device(V) or not V.size:
         return identity
-    return factorisations.lapack_inverse_cholesky(identity + variation(V))
+    return factorisations.inverse_cholesky(identity + variation(V))
 
 
 def fold(step: Callable[[Values, Values], Values], state: Values, items: Values) -> Values:

@@ -109,7 +109,9 @@ def conclude_robust(
     # The factor is that of plain least squares, and takes its derivatives from there.
     height = line.height if problem.intercept else None
     estimate = Estimate(line.coef, height, height, residual, total, state.status)
-    result = conclude(state.factor, lax.stop_gradient(estimate), problem if differentiable else None)
+    result = conclude(
+        state.factor, lax.stop_gradient(estimate), problem if differentiable else None
+    )
 
     def blank(a: Array) -> Array:
         return jnp.where(jnp.expand_dims(failed, range(failed.ndim, a.ndim)), jnp.nan, a)
@@ -118,7 +120,9 @@ def conclude_robust(
         coef=blank(line.coef),
         rss=blank(residual * residual),
         unexplained=blank(jnp.where(total > 0, jnp.square(residual / nonzero(total)), jnp.nan)),
-        residual=blank(scale * jnp.sqrt(jnp.maximum(nobs - rank, 0))),  # So that sigma is the scale.
+        residual=blank(
+            scale * jnp.sqrt(jnp.maximum(nobs - rank, 0))
+        ),  # So that sigma is the scale.
     )
     if result.factor.offset is not None:
         result = result._replace(
