@@ -26,6 +26,15 @@ from .scaling import finite
 TALLIES = 3
 
 
+def _take(a: Array, index: Array) -> Array:
+    return a.at[jnp.maximum(index, 0)].get(mode="promise_in_bounds", wrap_negative_indices=False)
+
+
+def columns_at(table: Problem, index: Array) -> Array:
+    """`[p + 1, ...]`: x and y as they stand in some rows of a table."""
+    return jnp.concatenate([jnp.moveaxis(_take(a, index), -1, 0) for a in (table.X, table.Y)])
+
+
 class Rows(NamedTuple):
     """Rows picked from a table. All are finite: those that are dropped, bad or absent weigh 0."""
 
@@ -36,18 +45,15 @@ class Rows(NamedTuple):
     @classmethod
     def at(cls, table: Problem, index: Array) -> "Rows":
         """The rows of a problem with one target and no batch. A negative index is an absent row."""
-        X, Y, weights = (
-            None if a is None else a.at[jnp.maximum(index, 0)].get(mode="promise_in_bounds")
-            for a in (table.X, table.Y, table.weights)
-        )
-        assert X is not None and Y is not None
-        z = jnp.concatenate([jnp.moveaxis(X, -1, 0), jnp.moveaxis(Y, -1, 0)])
+        z, weights = columns_at(table, index), table.weights
+        weights = None if weights is None else _take(weights, index)
+        X, Y = jnp.moveaxis(z[:-1], 0, -1), z[-1, ..., None]
         given = table.replace(X=X, Y=Y, weights=weights).row_weights()
         given = jnp.where(index >= 0, jnp.ones_like(z[0]) if given is None else given, 0)
         sound = jnp.isfinite(z).all(0) & (given >= 0) & (given < jnp.inf) & (index >= 0)
         w, counted = jnp.where(sound, given, 0), given != 0
         log = jnp.zeros_like(w) if weights is None else jnp.log(nonzero(w))
-        return cls(jnp.where(sound, z, 0), w, jnp.stack([counted, counted & ~sound, log]))
+        return cls(jnp.where(sound[None], z, 0), w, jnp.stack([counted, counted & ~sound, log]))
 
     def terms(self, anchor: Array) -> Array:
         """`[count, ...]`: what each row adds to the sums about `anchor`."""
@@ -56,7 +62,14 @@ class Rows(NamedTuple):
     def factors(self, anchor: Array) -> Array:
         """The few arrays whose products in pairs are the `terms`."""
         columns = jnp.concatenate([jnp.ones_like(self.w[None]), self.z - anchor])
-        return jnp.concatenate([columns, self.w * columns, self.tallies])
+        return jnp.concatenate([columns, self.w[None] * columns, self.tallies])
+
+    def sum(self, anchor: Array) -> "Sums":
+        """The sums along the last axis of rows `[problems, rows]`."""
+        columns = jnp.concatenate([jnp.ones_like(self.w[None]), self.z - anchor[..., None]])
+        G = einsum("ibn,jbn->bij", self.w[None] * columns, columns)
+        i, j, _ = _pairs(len(columns))
+        return Sums(jnp.concatenate([G[:, i, j].T, self.tallies.sum(-1)]), anchor)
 
 
 @functools.cache

@@ -9,7 +9,7 @@ The scans run in many short lanes side by side. A first pass finds what each lan
 neighbours, so that tiles of lanes are independent, and no running sum is long.
 """
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -17,7 +17,8 @@ from jax import Array, lax
 
 from .._kernels.products import nonzero
 from .problem import Problem
-from .sums import Rows, Sums, fade, multiply
+from .scaling import finite
+from .sums import Rows, Sums, columns_at, fade, multiply
 
 # Steps in a lane: a longer lane has less to hand on, but leaves fewer side by side in the cache.
 LANE = 32
@@ -42,7 +43,7 @@ class Steps(NamedTuple):
 
 
 class Handover(NamedTuple):
-    """The sums `[count, lanes]` that enter each lane from either end, with tiles on a first axis."""
+    """The sums `[tiles, count, lanes]` that enter each lane from either end."""
 
     prefix: Sums
     suffix: Array | None
@@ -72,37 +73,31 @@ def hand_over(table: Problem, steps: Steps, rounds: int) -> Handover:
 
 
 def _anchors(table: Problem, index: Array) -> Array:
-    z = lax.stop_gradient(Rows.at(table, index).z)
+    z = finite(lax.stop_gradient(columns_at(table, index)))
     return z if table.intercept else jnp.zeros_like(z)
 
 
-def _only(rows: Array, kept: Array) -> Array:
-    return jnp.where(kept, rows, -1)
-
-
-def _first_head(head: Array) -> Array:
-    """Whether each step of a lane `[LANE, lanes]` comes before the first head in it."""
-    position = jnp.arange(LANE, dtype=jnp.int32)[:, None]
-    return position < jnp.where(head, position, LANE).min(0, keepdims=True)
+def _before_head(head: Array) -> Array:
+    """Whether each step `[lanes, LANE]` comes before the first head of its lane."""
+    position = jnp.arange(LANE, dtype=jnp.int32)[None]
+    return position < jnp.where(head, position, LANE).min(-1, keepdims=True)
 
 
 def _prefix_total(table: Problem, tile: Steps, moving: bool) -> Sums:
     """The sums of the rows that enter each lane from its last head on."""
-    tile = jax.tree.map(jnp.transpose, tile)
-    kept = jnp.pad(_first_head(tile.head[::-1])[::-1][1:], ((0, 1), (0, 0)), constant_values=True)
-    rows = Rows.at(table, _only(tile.enter, kept))
+    position = jnp.arange(LANE, dtype=jnp.int32)[None]
+    kept = position >= jnp.where(tile.head, position, 0).max(-1, keepdims=True)
+    rows = Rows.at(table, jnp.where(kept, tile.enter, -1))
     if tile.decay is not None:
-        later = jnp.pad(tile.decay.step[1:], ((0, 1), (0, 0)), constant_values=1)
-        rows = rows._replace(w=rows.w * lax.cumprod(later, 0, reverse=True))
-    anchor = _mean(lax.stop_gradient(rows)) if moving else _anchors(table, tile.anchor[-1])
-    return Sums(_total(rows, anchor), anchor)
+        later = jnp.pad(tile.decay.step[:, 1:], ((0, 0), (0, 1)), constant_values=1)
+        rows = rows._replace(w=rows.w * lax.cumprod(later, 1, reverse=True))
+    anchor = _mean(lax.stop_gradient(rows)) if moving else _anchors(table, tile.anchor[:, -1])
+    return rows.sum(anchor)
 
 
 def _suffix_total(table: Problem, tile: Steps) -> Sums:
     """The sums of the rows that leave each lane before its first head."""
-    tile = jax.tree.map(jnp.transpose, tile)
-    anchor = _anchors(table, tile.anchor[0])
-    return Sums(_total(_leaving(table, tile, _first_head(tile.head)), anchor), anchor)
+    return _leaving(table, tile, _before_head(tile.head)).sum(_anchors(table, tile.anchor[:, 0]))
 
 
 def _leaving(table: Problem, tile: Steps, kept: Array | bool = True) -> Rows:
@@ -111,17 +106,11 @@ def _leaving(table: Problem, tile: Steps, kept: Array | bool = True) -> Rows:
     return rows if tile.decay is None else rows._replace(w=rows.w * tile.decay.leaving)
 
 
-def _total(rows: Rows, anchor: Array) -> Array:
-    factors = jnp.moveaxis(rows.factors(anchor[:, None]), 1, 0)
-    blank = jnp.zeros_like(multiply(factors[0]))
-    return lax.scan(lambda total, step: (total + multiply(step), None), blank, factors)[0]
-
-
 def _mean(rows: Rows) -> Array:
     """Each lane's weighted mean, exact for a constant column."""
-    heaviest = jnp.take_along_axis(rows.z, rows.w.argmax(0)[None, None], 1)
-    share = rows.w / nonzero(rows.w.sum(0, keepdims=True))
-    return heaviest[:, 0] + (share[None] * (rows.z - heaviest)).sum(1)
+    heaviest = jnp.take_along_axis(rows.z, rows.w.argmax(-1)[None, :, None], -1)
+    share = rows.w / nonzero(rows.w.sum(-1, keepdims=True))
+    return heaviest[..., 0] + (share[None] * (rows.z - heaviest)).sum(-1)
 
 
 def _accumulate(sums: Sums, whole: Array, decay: Array | None, rounds: int, moving: bool) -> Sums:
@@ -151,29 +140,36 @@ def _accumulate(sums: Sums, whole: Array, decay: Array | None, rounds: int, movi
 
 def window_sums(table: Problem, tile: Steps, handed: Handover) -> Sums:
     """The sums `[count, LANE, lanes]` of the window at each step of one tile."""
-    tile = jax.tree.map(jnp.transpose, tile)
-    prefix, follows = handed.prefix, None
+    early, tile = _before_head(tile.head).T, jax.tree.map(jnp.transpose, tile)
+    anchor, prefix = _anchors(table, tile.anchor), handed.prefix
     if table.intercept and tile.leave is None:
         # A window that never ends would leave its first row far behind, so it follows its mean.
-        follows = _first_head(tile.head) & (prefix.weight > 0)[None]
-        own = _anchors(table, tile.anchor[0])
-        prefix = prefix.about(jnp.where(follows[:1], prefix.anchor, own))
+        follows = early & (prefix.weight > 0)[None]
+        anchor = jnp.where(follows[None], prefix.anchor[:, None], anchor)
+        prefix = prefix.about(anchor[:, 0])
 
-    def backwards(total: Array, step: Steps) -> tuple[Array, Array]:
-        total += _leaving(table, step).terms(_anchors(table, step.anchor))
-        faded = fade(total, None if step.decay is None else step.decay.block)
-        return jnp.where(step.head[None], 0, total), faded
+    def at(step: Array, *arrays: Any) -> Any:
+        return jax.tree.map(lambda a: lax.dynamic_index_in_dim(a, step, -2, False), arrays)
 
-    def forwards(total: Array, step: tuple[Steps, Array | None, Array | None]) -> tuple[Array, Sums]:
-        own, follows, suffix = step
-        anchor = _anchors(table, own.anchor)
-        anchor = anchor if follows is None else jnp.where(follows[None], prefix.anchor, anchor)
-        total = fade(total, None if own.decay is None else own.decay.step)
-        total = jnp.where(own.head[None], 0, total) + Rows.at(table, own.enter).terms(anchor)
-        return total, Sums(total if suffix is None else total + suffix, anchor)
+    def backwards(state: tuple[Array, Array], step: Array) -> tuple[tuple[Array, Array], None]:
+        total, windows = state
+        factors, head, decay = at(step, leaving, tile.head, tile.decay and tile.decay.block)
+        total += multiply(factors)
+        windows = lax.dynamic_update_index_in_dim(windows, fade(total, decay), step, 1)
+        return (jnp.where(head[None], 0, total), windows), None
 
-    suffix = None
+    def forwards(state: tuple[Array, Array], step: Array) -> tuple[tuple[Array, Array], None]:
+        total, windows = state
+        factors, head, decay = at(step, entering, tile.head, tile.decay and tile.decay.step)
+        total = jnp.where(head[None], 0, fade(total, decay)) + multiply(factors)
+        both = total if handed.suffix is None else total + at(step, windows)[0]
+        return (total, lax.dynamic_update_index_in_dim(windows, both, step, 1)), None
+
+    steps = jnp.arange(LANE, dtype=jnp.int32)
+    windows = jnp.zeros((len(prefix.totals), *tile.head.shape), anchor.dtype)
     if handed.suffix is not None:
-        suffix = lax.scan(backwards, handed.suffix, tile, reverse=True)[1]
-    by_step = lax.scan(forwards, prefix.totals, (tile, follows, suffix))[1]
-    return jax.tree.map(lambda a: a.swapaxes(0, 1), by_step)
+        leaving = _leaving(table, tile).factors(anchor)
+        (_, windows), _ = lax.scan(backwards, (handed.suffix, windows), steps, reverse=True)
+    entering = Rows.at(table, tile.enter).factors(anchor)
+    (_, windows), _ = lax.scan(forwards, (prefix.totals, windows), steps)
+    return Sums(windows, anchor)
