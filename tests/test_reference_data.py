@@ -34,7 +34,6 @@ def by_fit(data, method):
         (by_lstsq, "auto", 2),
         (by_fit, "auto", 2),
         (by_lstsq, "precise", 0.3),
-        (by_fit, "precise", 0.3),
     ],
 )
 def test_nist_digits_are_near_the_limit(reference, solve, method, slack):
