@@ -17,6 +17,7 @@ from ._statistics import inference
 from ._statistics.diagnostics import Diagnostics
 from ._statistics.fit import Fit
 from ._statistics.hypothesis import listing, positions
+from ._statistics.path import RidgePath
 from ._statistics.solution import Solution
 
 if TYPE_CHECKING:
@@ -31,6 +32,7 @@ __all__ = [
     "line",
     "qq",
     "residuals",
+    "ridge_path",
     "scale_location",
 ]
 
@@ -45,6 +47,8 @@ TREND_POINTS = 20_000
 MAX_INTERVALS = 12
 # Curves and parameters beyond these many would hide one another.
 MAX_CURVES, MAX_PARAMETERS = 50, 40
+# The colour cycle tells this many curves apart.
+NAMED_CURVES = 10
 
 
 def residuals(
@@ -241,6 +245,36 @@ def convergence(result: Solution, *, ax: "Axes | None" = None) -> "Axes":
     return _label(ax, "Convergence", "Step", "Loss above the least reached")
 
 
+def ridge_path(path: RidgePath) -> "Figure":
+    """The coefficients and the errors of `ridge_cv` against the penalty, the chosen one marked."""
+    if not isinstance(path, RidgePath) or path.status.ndim:
+        raise ValueError("ridge_path shows one problem and target of ridge_cv, such as path[0]")
+    path = jax.tree.map(np.asarray, path)
+    order = np.argsort(path.penalties)
+    x, coefs = path.penalties[order], path.coefs[order]
+    figure, (top, bottom) = _pyplot().subplots(2, sharex=True, figsize=(7, 6), layout="constrained")
+    ranked = np.argsort(-np.abs(coefs).max(0))
+    top.plot(x, coefs[:, ranked[NAMED_CURVES:][:MAX_CURVES]], color="0.8", lw=0.8)
+    for j in ranked[:NAMED_CURVES]:
+        top.plot(x, coefs[:, j], lw=1.2, label=_text(path.fit.feature_names[j]))
+    bottom.plot(x, path.loo[order], color=POINT, label="Leave-one-out")
+    bottom.plot(x, path.gcv[order], color=TREND, ls="--", lw=1.2, label="Generalised")
+    top.axvline(path.penalty, color=GUIDE, ls=":")
+    bottom.axvline(path.penalty, color=GUIDE, ls=":", label=f"Chosen: {path.penalty:.3g}")
+    if x[0] > 0:
+        bottom.set_xscale("log")
+    elif x[-1] > 0:
+        bottom.set_xscale("symlog", linthresh=x[x > 0][0])
+    if np.fmax.reduce(path.loo) > 10 * np.fmin.reduce(path.loo) > 0:
+        bottom.set_yscale("log")
+    for ax in (top, bottom):
+        ax.margins(x=0.02)
+        ax.legend(frameon=False, fontsize="small", loc="center left", bbox_to_anchor=(1, 0.5))
+    _label(top, "Ridge path", "", "Coefficient")
+    _label(bottom, "Cross-validation", "Penalty", "Mean squared error")
+    return figure
+
+
 def _residuals(ax: "Axes", found: Diagnostics, name: str, x: np.ndarray) -> "Axes":
     ax.axhline(0, color=GUIDE, lw=0.8)
     _scatter(ax, x, found.residuals, found, trend=True)
@@ -272,6 +306,7 @@ def _leverage(ax: "Axes", fit: Fit, found: Diagnostics) -> "Axes":
         ax.plot([1], [0], "D", color=TREND, label=name)
     ax.set_xlim(left=0)
     ax.margins(y=0.1)
+    ax.locator_params("x", nbins=5)
     ax.set_ylim(*ax.get_ylim())
     h = np.linspace(0, min(ax.get_xlim()[1], 1), 200)[1:]
     for distance, style in ((INFLUENTIAL, ":"), (1, "--")):

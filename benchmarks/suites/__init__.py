@@ -13,7 +13,9 @@ _NAMES = [
     "workloads",
     "scaling",
     "small",
+    "models",
     "inference",
+    "tables",
 ]
 
 SUITES = {name: importlib.import_module(f"{__name__}.{name}") for name in _NAMES}

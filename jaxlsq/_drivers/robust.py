@@ -10,6 +10,7 @@ import jax.numpy as jnp
 
 from .._host.arguments import read
 from .._host.labels import NO_LABELS, Labels
+from .._solvers.auto import Auto
 from .._solvers.problem import Problem
 from .._solvers.reweighting import Bisquare, Huber, Reweighting
 from .._solvers.solve import Method, with_blank_feature, with_empty_row, without_blank_feature
@@ -65,7 +66,7 @@ def fit_robust(
         _Compute(Reweighting(rule, int(max_steps), tol)),
         data,
         layout,
-        options.check_method("auto"),
+        Auto(),
         intercept=options.check_flag("intercept", intercept),
         drop=options.check_missing(missing, data, layout),
         min_obs=options.check_min_obs(min_obs),
@@ -93,7 +94,7 @@ class _Compute:
         n, p = problem.X.shape[-2:]
         problem = problem if n else with_empty_row(problem)
         problem = problem if p else with_blank_feature(problem)
-        state = self.reweighting.solve(problem, method)
+        state = self.reweighting.solve(problem, repairs=method == Auto())
         result, spread, scale, weights = conclude_robust(
             problem, state, self.reweighting.loss, traced
         )

@@ -1,9 +1,16 @@
-"""The median, by a few counting passes from a guess. On the CPU, a sort costs a hundred passes."""
+"""The median, by a few counting passes from a guess. On the CPU, a sort costs a hundred passes.
+
+Numbers that are not negative are ordered as their bits are, and XLA vectorises the reductions of
+integers where it will not those of floats. So all the work is on bits.
+"""
 
 from typing import NamedTuple
 
 import jax.numpy as jnp
 from jax import Array, lax
+
+# After this many passes, the search bisects even a bracket that is still open at one end.
+PATIENCE = 8
 
 
 class _Bracket(NamedTuple):
@@ -21,49 +28,34 @@ def middle_values(sizes: Array, count: Array, guess: Array) -> tuple[Array, Arra
 
     Sizes are neither negative nor NaN, and infinite where they do not count.
     """
+    real, integer = sizes.dtype, jnp.dtype(f"int{8 * sizes.dtype.itemsize}")
+    bits, count = sizes.view(integer), count.astype(integer)
     first, second = (count + 1) // 2, count // 2 + 1
-    zero, infinity = jnp.zeros((), sizes.dtype), jnp.full((), jnp.inf, sizes.dtype)
+    zero, infinity = jnp.zeros((), integer), jnp.full((), jnp.inf, real).view(integer)
 
     def narrow(state: _Bracket) -> _Bracket:
-        left = sizes <= state.pivot[..., None]
+        left = bits <= state.pivot[..., None]
         rank, below, above = lax.reduce(
-            (left.astype(count.dtype), jnp.where(left, sizes, 0), jnp.where(left, jnp.inf, sizes)),
-            (jnp.zeros((), count.dtype), zero, infinity),
-            lambda a, b: (a[0] + b[0], _larger(a[1], b[1]), _smaller(a[2], b[2])),
-            (sizes.ndim - 1,),
+            (left.astype(integer), jnp.where(left, bits, zero), jnp.where(left, infinity, bits)),
+            (zero, zero, infinity),
+            lambda a, b: (a[0] + b[0], lax.max(a[1], b[1]), lax.min(a[2], b[2])),
+            (bits.ndim - 1,),
         )
-        low = jnp.where(rank < first, above, jnp.where(rank == first, below, state.low))
-        high = jnp.where(rank >= second, below, jnp.where(rank == second - 1, above, state.high))
-        low, high = jnp.where(state.open, low, state.low), jnp.where(state.open, high, state.high)
-        found = (rank == first) | (rank == second - 1) | (low == high)
+        low = jnp.where(state.open & (rank < first), above, state.low)
+        low = jnp.where(state.open & (rank == first), below, low)
+        high = jnp.where(state.open & (rank >= second), below, state.high)
+        high = jnp.where(state.open & (rank == second - 1), above, high)
+        found = (rank == first) | (rank == second - 1) | (low >= high)
 
         # The sizes of residuals lie about evenly up to their median, which suggests where it is.
-        # Bisection of the bits takes every third pass, and so bounds the number of passes.
-        even = state.pivot * first.astype(sizes.dtype) / jnp.maximum(rank, 1).astype(sizes.dtype)
-        lower, upper = _bits(low), _bits(high)
-        pivot = jnp.clip(_bits(even), lower, upper - 1)
-        bisect = (state.passes % 3 == 2) & (((lower > 0) & (high < jnp.inf)) | (state.passes > 8))
-        pivot = jnp.where(bisect, lower + (upper - lower) // 2, pivot)
-        pivot = lax.bitcast_convert_type(pivot, sizes.dtype)
-        # Subnormal numbers compare as zero, so that the bracket may not be able to close on one.
-        pivot = jnp.where(pivot < high, pivot, low)
+        # Bisection takes every third pass, and so bounds the number of passes.
+        even = state.pivot.view(real) * first.astype(real) / jnp.maximum(rank, 1).astype(real)
+        closed = (low > zero) & (high < infinity)
+        bisect = (state.passes % 3 == 2) & (closed | (state.passes >= PATIENCE))
+        pivot = jnp.clip(even.view(integer), low, high - 1)
+        pivot = jnp.where(bisect, low + (high - low) // 2, pivot)
         return _Bracket(state.passes + 1, low, high, pivot, state.open & ~found)
 
-    shape = sizes.shape[:-1]
-    guess = jnp.broadcast_to(jnp.where((guess > 0) & (guess < jnp.inf), guess, 0), shape)
-    low, high = jnp.broadcast_to(zero, shape), jnp.broadcast_to(infinity, shape)
-    start = _Bracket(jnp.int32(0), low, high, guess, jnp.broadcast_to(count > 0, shape))
-    end = lax.while_loop(lambda state: state.open.any(), narrow, start)
-    return end.low, end.high
-
-
-def _larger(a: Array, b: Array) -> Array:
-    return lax.select(a > b, a, b)
-
-
-def _smaller(a: Array, b: Array) -> Array:
-    return lax.select(a < b, a, b)
-
-
-def _bits(size: Array) -> Array:
-    return lax.bitcast_convert_type(size, jnp.dtype(f"int{8 * size.dtype.itemsize}"))
+    start = jnp.broadcast_arrays(zero, infinity, jnp.abs(guess).view(integer), count > 0)
+    end = lax.while_loop(lambda state: state.open.any(), narrow, _Bracket(jnp.int32(0), *start))
+    return end.low.view(real), end.high.view(real)

@@ -18,7 +18,7 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
-from .._kernels.doubled import times_power_of_two
+from .._kernels.doubled import exponent, times_power_of_two
 from .._kernels.factorisations import qr, svd
 from .._kernels.jacobi import orthogonalise_rows
 from .._kernels.products import dot, einsum, matmul, nonzero, norm
@@ -115,7 +115,7 @@ def _by_cholesky(problem: Problem) -> tuple[tuple[Grid, Path], Array]:
     c = matmul(estimate.coef, V) * s[..., None, :]
     mean = None if factor.shift is None or factor.offset is None else factor.shift + factor.offset
     spectrum = _Spectrum(s, basis, c, mean, estimate.level, factor.nobs)
-    penalties, ratio = _penalties(problem, s, jnp.zeros((), jnp.int32))
+    penalties, ratio = _penalties(problem, s, exponent(jnp.ones((), s.dtype)))
     shrink = _shrinkage(ratio)
 
     limit = problem.eps**-DIGITS_LOST

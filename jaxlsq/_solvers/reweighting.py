@@ -5,7 +5,6 @@ not limit convergence.
 """
 
 import dataclasses
-import functools
 import statistics
 from typing import ClassVar, NamedTuple, TypeVar
 
@@ -13,20 +12,25 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
-from .._kernels.products import dot, matvec, nonzero, sums
+from .._kernels.products import dot, matvec, nonzero
 from .._kernels.selection import middle_values
 from .._status import Status
 from .batching import batched
-from .cholesky import solve_normal_equations
-from .problem import Drop, Factor, Problem
+from .cholesky import is_refinable, solve_normal_equations
+from .problem import Drop, Factor, Problem, Solved, status_where
+from .qr import QR
 from .scaling import finite
-from .solve import Method
 from .tiling import repair
 
 T = TypeVar("T")
 
 # The median size of a standard normal error.
 MEDIAN_SIZE = statistics.NormalDist().inv_cdf(0.75)
+# Reweighting falls short of Newton's step by about this factor. Anything under 2 still descends.
+RELAXATION = 1.2
+# The median has corners, across which the scale can swing for ever. A swing back of over this share
+# halves the scale's steps, and each steady step lengthens them again by the second factor.
+SWING, RECOVERY = 0.5, 1.5
 # A loss with several minima takes over once Huber's steps are under this many scales.
 HANDOVER = 0.05
 # The batch is visited in tiles of this share, each until this share of it is left unfinished. Those
@@ -71,14 +75,16 @@ class Line(NamedTuple):
     def residuals(self, X: Array, y: Array) -> Array:
         return (y - self.height[..., None]) - matvec(X - self.shift[..., None, :], self.coef)
 
-    def rounding(self, X: Array, y: Array) -> Array:
+    def rounding(self, X: Array, least: Array) -> Array:
         """`[..., n]`: how far from zero rounding alone may put each residual; never zero."""
-        info = jnp.finfo(X.dtype)
-        terms = matvec(jnp.abs(X) + jnp.abs(self.shift)[..., None, :], jnp.abs(self.coef))
-        # Where most of y is zero, the fit shrinks to nothing and only the rest can set a unit.
-        least = jnp.where(jnp.abs(y) > 0, jnp.abs(y), jnp.inf).min(-1)
-        terms += (jnp.abs(self.height) + finite(least))[..., None]
-        return jnp.maximum(info.eps * terms, info.tiny)
+        info, sizes = jnp.finfo(X.dtype), jnp.abs(self.coef)
+        common = dot(jnp.abs(self.shift), sizes) + jnp.abs(self.height) + least
+        return jnp.maximum(info.eps * (matvec(jnp.abs(X), sizes) + common[..., None]), info.tiny)
+
+
+def least_size(y: Array, counts: Array) -> Array:
+    """The least y that is not zero. It sets a unit where most are zero, and the fit vanishes."""
+    return finite(jnp.where(counts & (jnp.abs(y) > 0), jnp.abs(y), jnp.inf).min(-1))
 
 
 class State(NamedTuple):
@@ -97,33 +103,38 @@ class State(NamedTuple):
 
 @dataclasses.dataclass(frozen=True)
 class Reweighting:
-    """Stops when a step moves the fitted values by under `tol` scales, in root mean square."""
+    """Stops when a step moves the fitted values by under `tol` scales."""
 
     loss: Loss
     max_steps: int
     tol: float | None
 
-    def solve(self, problem: Problem, method: Method) -> State:
-        """Fit each target alone. There must be at least one row, feature and problem."""
+    def solve(self, problem: Problem, repairs: bool) -> State:
+        """Fit each target alone, given at least one row and one feature.
+
+        Without `repairs` it compiles sooner, and leaves ILL_CONDITIONED where they were needed.
+        """
 
         def each_target(problem: Problem) -> tuple[None, State]:
             axis = problem.X.ndim - 2
             apart = jax.tree.map(lambda a: jnp.expand_dims(a, axis), problem)
-            return None, self._iterate(apart.replace(Y=problem.Y.mT[..., None]), method)
+            return None, self._iterate(apart.replace(Y=problem.Y.mT[..., None]), repairs)
 
         return batched(each_target)(lax.stop_gradient(problem))[1]  # type: ignore[arg-type,return-value]
 
-    def _iterate(self, problem: Problem, method: Method) -> State:
+    def _iterate(self, problem: Problem, repairs: bool) -> State:
         def advance(tile: Problem, state: tuple[State, None], _: object) -> tuple[State, None]:
             few = STRAGGLERS * state[0].active.sum().astype(jnp.float32)
             w = tile.row_weights()
             w = jnp.ones_like(tile.Y[..., 0]) if w is None else w
             tile = tile.replace(weights=w, drop=Drop.NOTHING, statistics=False)
+            y = tile.Y[..., 0]
+            least = least_size(y, w > 0)
             return lax.while_loop(
-                lambda state: state.active.sum().astype(jnp.float32) > few,
-                functools.partial(self._step, tile, method),
-                state[0],
-            ), None
+                lambda carry: carry[0].active.sum().astype(jnp.float32) > few,
+                lambda carry: self._step(tile, repairs, least, *carry),
+                (state[0], state[0].line.residuals(tile.X, y)),
+            )[0], None
 
         def visit_active(state: State) -> State:
             flagged = state.active[..., None]
@@ -140,55 +151,56 @@ class Reweighting:
         line = Line(row, zero, row)
         return State(line, factor, zero, zero, zero + 1, count, own, jnp.ones(batch, bool), count)
 
-    def _step(self, problem: Problem, method: Method, state: State) -> State:
-        """One weighted solve. The first is plain least squares."""
-        X, y, prior, first = problem.X, problem.Y[..., 0], problem.weights, state.steps == 0
+    def _step(
+        self, problem: Problem, repairs: bool, least: Array, state: State, r: Array
+    ) -> tuple[State, Array]:
+        """One weighted solve, from the residuals `r`. The first is plain least squares."""
+        X, prior, first = problem.X, problem.weights, state.steps == 0
         assert prior is not None
         counts, root = prior > 0, jnp.sqrt(prior)
-        y = jnp.where(counts, y, 0)
-        r = state.line.residuals(X, y)
-        sizes = jnp.where(counts & ~jnp.isnan(r * root), jnp.abs(r * root), jnp.inf)
-        nobs = jnp.where(first | ~state.active, 0, state.factor.nobs)
+        sizes = jnp.abs(r * root)
+        sizes = jnp.where(counts & (sizes < jnp.inf), sizes, jnp.inf)
+        nobs = jnp.where(state.active, state.factor.nobs, 0)
         low, high = middle_values(sizes, nobs, state.scale * MEDIAN_SIZE)
         found = (low / 2 + high / 2) / MEDIAN_SIZE
-
-        # The median has corners, across which the scale can swing for ever unless it is damped.
         drift = jnp.where(state.steps > 1, found - state.scale, 0)
-        swings = drift / nonzero(state.drift) < -0.5
-        damping = jnp.where(swings, state.damping / 2, state.damping)
+        trend = drift / nonzero(state.drift)
+        damping = state.damping * jnp.where(trend < -SWING, 0.5, jnp.where(trend > 0, RECOVERY, 1))
+        damping = jnp.minimum(damping, 1)
         scale = finite(found - (1 - damping) * drift)
 
-        rounding = root * state.line.rounding(X, y)
+        rounding = jnp.where(counts, root * state.line.rounding(X, least), 0)
         u = sizes / jnp.maximum(scale[..., None], rounding)
         weight = self.loss.weight(u)
         if not self.loss.convex:
             weight = jnp.where(state.own_loss[..., None], weight, Huber().weight(u))
         w = jnp.where(counts & ~first[..., None], prior * weight, prior)
-        factor, estimate = method.solve(problem.replace(Y=r[..., None], weights=w, min_obs=0))
+        factor, estimate = _correction(
+            problem.replace(Y=r[..., None], weights=w, min_obs=0), repairs
+        )
 
         coef, shift, rise = estimate.coef[..., 0, :], state.line.shift, jnp.zeros_like(scale)
         if estimate.level is not None:
             shift = jnp.where(first[..., None], factor.shift, shift)
             rise = estimate.level[..., 0] + dot((shift - factor.shift) - factor.offset, coef)
-        line = Line(state.line.coef + coef, state.line.height + rise, shift)
-        unit = jnp.maximum(scale, jnp.where(counts, rounding, 0).max(-1))
-        change = root * Line(coef, rise, shift).residuals(X, jnp.zeros_like(y))
-        terms = (jnp.where(counts, jnp.square(a / unit[..., None]), 0) for a in (change, rounding))
-        moved, noise = (jnp.sqrt(a / nobs.astype(a.dtype)) * unit for a in sums(list(terms)))
-        moved = jnp.maximum(moved, jnp.abs(found - scale))
+        stride = jnp.where(first, 1, jnp.full_like(rise, RELAXATION))
+        line = Line(
+            state.line.coef + stride[..., None] * coef, state.line.height + stride * rise, shift
+        )
+        before, r = r, line.residuals(X, problem.Y[..., 0])
+        moved = jnp.where(counts, weight * (root * jnp.abs(r - before) - rounding), 0).max(-1)
+        noise = rounding.sum(-1) / nobs.astype(r.dtype)
+        moved = jnp.maximum(moved, jnp.abs(found - scale)) - noise
 
         tol = problem.eps**0.5 if self.tol is None else self.tol
-        done = ~first & state.own_loss & (moved <= tol * scale + noise)
+        done = ~first & state.own_loss & (moved <= tol * scale)
         status = estimate.status[..., 0]
         too_few = first & (factor.nobs < problem.min_obs)
         status = jnp.maximum(status, jnp.where(too_few, Status.TOO_FEW_ROWS.value, status))
         done |= (status >= Status.ILL_CONDITIONED.value) | (first & (factor.nobs == 0))
         spent = ~done & (state.steps >= self.max_steps)
 
-        assert factor.root is not None
-        missing = X.shape[-1] - factor.root.shape[-1]
-        padded = jnp.pad(factor.root, [(0, 0)] * (factor.root.ndim - 1) + [(0, missing)])
-        kept = _choose(first, factor._replace(root=padded), state.factor)
+        kept = _choose(first, factor, state.factor)
         new = State(
             line=line,
             factor=kept._replace(rank=factor.rank, cond=factor.cond, identified=factor.identified),
@@ -196,11 +208,30 @@ class Reweighting:
             drift=drift,
             damping=damping,
             steps=state.steps + 1,
-            own_loss=state.own_loss | (~first & (moved <= HANDOVER * scale + noise)),
+            own_loss=state.own_loss | (~first & (moved <= HANDOVER * scale)),
             active=~done & ~spent,
             status=jnp.where(spent, Status.NOT_CONVERGED.value, status),
         )
-        return _choose(state.active, new, state)
+        return _choose(state.active, new, state), r
+
+
+def _correction(problem: Problem, repairs: bool) -> Solved:
+    """Solve to half the digits, as the next step mends the rest: by Cholesky, or else by QR."""
+    (factor, conditioning), (estimate, sizes) = solve_normal_equations(problem)
+    # Residuals that are all zero look like ones whose squares underflow.
+    in_range = jnp.isfinite(sizes.terms)
+    in_range |= lax.cond(in_range.all(), lambda: in_range, lambda: (problem.rows()[1] == 0).all(-2))
+    trusted = is_refinable(problem, conditioning) & in_range
+    solved = factor, estimate._replace(status=status_where((~trusted, Status.ILL_CONDITIONED)))
+
+    def by_qr(tile: Problem, *_: object) -> Solved:
+        factor, estimate = QR().solve(tile)
+        assert factor.root is not None
+        *_, p, m = factor.root.shape
+        root = jnp.pad(factor.root, [(0, 0)] * (factor.root.ndim - 1) + [(0, p - m)])
+        return factor._replace(root=root), estimate
+
+    return repair(by_qr, problem, solved, ~trusted) if repairs else solved
 
 
 def _choose(mask: Array, new: T, old: T) -> T:

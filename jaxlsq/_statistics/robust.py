@@ -12,7 +12,7 @@ from .._kernels.products import dot, matmul, matvec, nonzero, vecmat
 from .._kernels.selection import middle_values
 from .._solvers.derivative import attach, variation
 from .._solvers.problem import DEFAULT_RCOND_IN_EPS, Estimate, Factor, Problem
-from .._solvers.reweighting import MEDIAN_SIZE, Line, Loss, State
+from .._solvers.reweighting import MEDIAN_SIZE, Line, Loss, State, least_size
 from .._solvers.scaling import finite
 from .._solvers.solve import Result, conclude
 from .._status import Status
@@ -72,7 +72,7 @@ class _Rows(NamedTuple):
         sizes = jnp.where(counts & ~jnp.isnan(r), lax.stop_gradient(root) * r, jnp.inf)
         values = middle_values(sizes, nobs, state.scale * MEDIAN_SIZE)
         middle = [jnp.abs(sizes - finite(value)[..., None]).argmin(-1) for value in values]
-        inliers = counts & (r <= EXACT_WITHIN * line.rounding(X, y))
+        inliers = counts & (r <= EXACT_WITHIN * line.rounding(X, least_size(y, counts)))
         exact = (2 * inliers.sum(-1, dtype=nobs.dtype) > nobs) | (nobs == 0)
         return cls(X, y, root, jnp.stack(middle, -1), inliers, exact)
 

@@ -1,0 +1,218 @@
+"""Estimators with scikit-learn's names and shapes. They need the `sklearn` extra."""
+
+from typing import Any, ClassVar, Self
+
+import numpy as np
+
+from ._drivers.fit import fit
+from ._drivers.ridge import ridge_cv
+from ._statistics.fit import Fit
+
+try:
+    from sklearn.base import BaseEstimator, MultiOutputMixin, RegressorMixin
+    from sklearn.utils.validation import check_array, check_is_fitted, validate_data
+except ImportError as error:
+    raise ImportError(
+        "jaxlsq.sklearn needs scikit-learn 1.6 or later: pip install 'jaxlsq[sklearn]'"
+    ) from error
+
+__all__ = ["LinearRegression", "Ridge", "RidgeCV"]
+
+FLOATS = [np.float64, np.float32]
+
+
+class _Linear(MultiOutputMixin, RegressorMixin, BaseEstimator):
+    # The arguments of scikit-learn's estimator that are supported at these values only.
+    _FIXED: ClassVar[dict[str, tuple[Any, ...]]]
+
+    fit_intercept: bool
+
+    def predict(self, X: Any) -> np.ndarray:
+        """The fitted values at the rows of `X`."""
+        check_is_fitted(self)
+        return validate_data(self, X, reset=False, dtype=FLOATS) @ self.coef_.T + self.intercept_
+
+    def _read(self, X: Any, y: Any, sample_weight: Any) -> tuple[Any, Any, dict[str, Any]]:
+        """X and y as scikit-learn checks them, and the options that go with them."""
+        for name, allowed in self._FIXED.items():
+            value = getattr(self, name)
+            if not ((value is None or np.isscalar(value)) and value in allowed):
+                raise ValueError(
+                    f"jaxlsq's {type(self).__name__} does not support {name}={value!r}; "
+                    f"leave it at {allowed[0]!r}"
+                )
+        if not isinstance(self.fit_intercept, bool | np.bool_):
+            raise TypeError(f"fit_intercept must be True or False, got {self.fit_intercept!r}")
+        X, y = validate_data(self, X, y, dtype=FLOATS, y_numeric=True, multi_output=True)
+        weights = None if sample_weight is None else _check_weights(sample_weight, X)
+        options = {"intercept": self.fit_intercept, "weights": weights, "missing": "flag"}
+        return X, y.astype(X.dtype, copy=False), options
+
+    def _keep(self, result: Fit, squeeze: bool) -> Self:
+        """Store the coefficients. With `squeeze`, a single column of y has a vector of them."""
+        coef = result.coef.T
+        self.coef_ = coef.ravel() if squeeze and coef.shape[:-1] == (1,) else coef
+        self.intercept_ = result.intercept if self.fit_intercept else 0.0
+        return self
+
+
+class LinearRegression(_Linear):
+    """Ordinary least squares. X is never written to, whatever `copy_X` says.
+
+    Attributes:
+        coef_: `(n_features,)` or `(n_targets, n_features)`.
+        intercept_: A scalar or `(n_targets,)`.
+        rank_: The rank of X, centred if there is an intercept.
+    """
+
+    _FIXED: ClassVar = {"tol": (1e-6,), "n_jobs": (None, 1), "positive": (False,)}
+
+    def __init__(
+        self,
+        *,
+        fit_intercept: bool = True,
+        copy_X: bool = True,
+        tol: float = 1e-6,
+        n_jobs: int | None = None,
+        positive: bool = False,
+    ) -> None:
+        self.fit_intercept = fit_intercept
+        self.copy_X = copy_X
+        self.tol = tol
+        self.n_jobs = n_jobs
+        self.positive = positive
+
+    def fit(self, X: Any, y: Any, sample_weight: Any = None) -> Self:
+        X, y, options = self._read(X, y, sample_weight)
+        result = fit(X, y, **options)
+        self.rank_ = int(result.rank.max()) - int(self.fit_intercept)
+        self._root, self._size = result._factor.root, min(X.shape)
+        return self._keep(result, squeeze=False)
+
+    @property
+    def singular_(self) -> np.ndarray:
+        """The singular values of X, centred if there is an intercept; 0 beyond `rank_`."""
+        check_is_fitted(self)
+        assert self._root is not None
+        reciprocals = np.linalg.svd(self._root, compute_uv=False).ravel()[: self.rank_]
+        return np.pad(1 / reciprocals[::-1], (0, self._size - self.rank_))
+
+
+class Ridge(_Linear):
+    """Least squares with the penalty `alpha·‖coef‖²`, where `alpha` is one number or one per target.
+
+    The solver is direct, so `copy_X` and `random_state` have no effect.
+
+    Attributes:
+        coef_: `(n_features,)` or `(n_targets, n_features)`.
+        intercept_: A scalar or `(n_targets,)`.
+        n_iter_: None.
+        solver_: `"auto"`.
+    """
+
+    _FIXED: ClassVar = {
+        "max_iter": (None,),
+        "tol": (1e-4,),
+        "solver": ("auto",),
+        "positive": (False,),
+    }
+
+    def __init__(
+        self,
+        alpha: Any = 1.0,
+        *,
+        fit_intercept: bool = True,
+        copy_X: bool = True,
+        max_iter: int | None = None,
+        tol: float = 1e-4,
+        solver: str = "auto",
+        positive: bool = False,
+        random_state: Any = None,
+    ) -> None:
+        self.alpha = alpha
+        self.fit_intercept = fit_intercept
+        self.copy_X = copy_X
+        self.max_iter = max_iter
+        self.tol = tol
+        self.solver = solver
+        self.positive = positive
+        self.random_state = random_state
+
+    def fit(self, X: Any, y: Any, sample_weight: Any = None) -> Self:
+        X, y, options = self._read(X, y, sample_weight)
+        alpha, targets = _check_penalties("alpha", self.alpha), y[0].size
+        self.n_iter_, self.solver_ = None, "auto"
+        if len(alpha) == 1:
+            return self._keep(fit(X, y, ridge=alpha, **options), squeeze=True)
+        if len(alpha) != targets:
+            raise ValueError(f"alpha has {len(alpha)} penalties, but y has {targets} targets")
+        self._keep(fit(X[None], y.T, ridge=alpha[:, None], **options), squeeze=False)
+        self.coef_ = self.coef_.T  # Here the targets were a batch.
+        return self
+
+
+class RidgeCV(_Linear):
+    """`Ridge`, with the one of `alphas` that has the least leave-one-out error.
+
+    Attributes:
+        coef_: `(n_features,)` or `(n_targets, n_features)`.
+        intercept_: A scalar or `(n_targets,)`.
+        alpha_: The chosen penalty; `(n_targets,)` with `alpha_per_target`.
+        best_score_: Its mean squared leave-one-out error, negated.
+    """
+
+    _FIXED: ClassVar = {
+        "scoring": (None,),
+        "cv": (None,),
+        "gcv_mode": (None, "auto"),
+        "store_cv_results": (False,),
+    }
+
+    def __init__(
+        self,
+        alphas: Any = (0.1, 1.0, 10.0),
+        *,
+        fit_intercept: bool = True,
+        scoring: Any = None,
+        cv: Any = None,
+        gcv_mode: str | None = None,
+        store_cv_results: bool = False,
+        alpha_per_target: bool = False,
+    ) -> None:
+        self.alphas = alphas
+        self.fit_intercept = fit_intercept
+        self.scoring = scoring
+        self.cv = cv
+        self.gcv_mode = gcv_mode
+        self.store_cv_results = store_cv_results
+        self.alpha_per_target = alpha_per_target
+
+    def fit(self, X: Any, y: Any, sample_weight: Any = None) -> Self:
+        X, y, options = self._read(X, y, sample_weight)
+        alphas = _check_penalties("alphas", self.alphas)
+        apart = bool(self.alpha_per_target) and y[0].size > 1
+        path = ridge_cv(X, y, alphas, per_target=apart, **options)
+        chosen = (path.penalties == path.penalty[..., None]).argmax(-1, keepdims=True)
+        # scikit-learn's mean counts the rows of zero weight too.
+        score = -np.take_along_axis(path.loo, chosen, -1)[..., 0] * path.fit.nobs / len(X)
+        self.alpha_ = alphas[chosen[..., 0]] if apart else float(alphas[chosen.flat[0]])
+        self.best_score_ = score if apart else float(score.mean())
+        return self._keep(path.fit, squeeze=True)
+
+
+def _check_weights(sample_weight: Any, X: np.ndarray) -> np.ndarray:
+    weights = np.full(len(X), sample_weight) if np.isscalar(sample_weight) else sample_weight
+    weights = check_array(weights, ensure_2d=False, dtype=X.dtype, input_name="sample_weight")
+    if weights.shape != (len(X),):
+        raise ValueError(f"sample_weight must have shape {(len(X),)}, got {weights.shape}")
+    if (weights < 0).any() or not weights.any():
+        raise ValueError("sample_weight must not be negative, nor all zero")
+    return weights
+
+
+def _check_penalties(name: str, value: Any) -> np.ndarray:
+    values = np.atleast_1d(value)
+    numeric = values.dtype.kind in "iuf" and values.ndim == 1 and values.size
+    if not (numeric and ((values >= 0) & (values < np.inf)).all()):
+        raise ValueError(f"{name} must hold finite numbers that are not negative, got {value!r}")
+    return values.astype(float)
