@@ -87,6 +87,10 @@ class Design(NamedTuple):
     def weigh(self, u: Array) -> Array:
         return u if self.w is None else self.w * u
 
+    def has_rows(self) -> bool:
+        """Whether `gram` is more accurate than a product with the rounded Gram matrix."""
+        return True
+
     def total_weight(self) -> Array:
         assert self.w is not None
         return self.w.sum(-1)
@@ -151,7 +155,7 @@ def coef_model(design: Design, factor: Factor, coef: Array, failed: Array) -> Ar
 
     def correction() -> Array:
         # A second step leaves the function as it is, but cuts a tangent's rounding from κ² to κ.
-        change = newton_step(model)
+        change = newton_step(model) if design.has_rows() else jnp.zeros_like(model)
         return change + _to_least_norm(
             design, masked(deficient), model + change, deficient[..., None]
         )

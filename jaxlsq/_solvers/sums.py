@@ -192,6 +192,9 @@ class _GramDesign(Design):
 
     __slots__ = ()
 
+    def has_rows(self) -> bool:
+        return False
+
     def total_weight(self) -> Array:
         assert self.w is not None
         return self.w[..., 0, 0]
