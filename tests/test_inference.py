@@ -254,6 +254,12 @@ def test_healthy_float32_data_raise_no_nan_alarm():
         assert_allclose(ours, theirs, 1e-3)
 
 
+def test_a_long_float32_sandwich_keeps_its_digits():
+    x, target = np.random.default_rng(3).standard_normal((2, 2**20 - 5), np.float32)
+    f = fit(x, x + target, cov="HC0", method="cholesky")
+    assert_allclose(f.stderr, statsmodels(np.float64(x), np.float64(x + target)).HC0_se, 1e-5)
+
+
 @pytest.mark.parametrize(
     ("call", "words"),
     [

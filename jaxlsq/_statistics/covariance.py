@@ -22,6 +22,8 @@ from .._solvers.tiling import map_problems
 
 # A product of this many numbers between 1 and 2 stays within float32's range.
 PRODUCT_BLOCK = 64
+# Rows in one matrix product, so that its rounding does not grow with their number.
+GRAM_BLOCK = 2048
 
 
 class Spread(NamedTuple):
@@ -47,7 +49,12 @@ class Rows(NamedTuple):
 
 
 def _gram(A: Array) -> Array:
-    return einsum("...ni,...nj->...ij", A, A)
+    *batch, n, q = A.shape
+    if n <= GRAM_BLOCK:
+        return einsum("...ni,...nj->...ij", A, A)
+    blocks = math.ceil(n / GRAM_BLOCK)
+    A = jnp.pad(A, [(0, 0)] * len(batch) + [(0, -n % blocks), (0, 0)])
+    return _gram(A.reshape(*batch, blocks, math.ceil(n / blocks), q)).sum(-3)
 
 
 @dataclasses.dataclass(frozen=True)

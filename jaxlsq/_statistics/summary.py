@@ -238,7 +238,7 @@ def _column(values: np.ndarray, digits: int = 4) -> list[str]:
     sizes = np.abs(values[np.isfinite(values) & (values != 0)])
     if not sizes.size or sizes.min() < 1e-4 or sizes.max() > min(1e7, 1e5 * sizes.min()):
         return [_number(value, digits) for value in values]
-    decimals = max(_decimals(sizes.min(), digits - 1), _decimals(sizes.max(), digits))
+    decimals = _decimals(sizes.min(), digits)
     return [f"{value:.{decimals}f}" if np.isfinite(value) else _number(value) for value in values]
 
 
