@@ -1,5 +1,6 @@
 """Regression from a formula and a frame."""
 
+import dataclasses
 import numbers
 from collections.abc import Mapping, Sequence
 from typing import Any
@@ -8,6 +9,8 @@ import numpy as np
 
 from ._drivers.cov import CovOption
 from ._drivers.fit import fit
+from ._drivers.groups import fit_groups
+from ._drivers.rolling import fit_rolling
 from ._host.arrays import as_array
 from ._host.frames import backend_of, check_indexes
 from ._host.labels import Labels
@@ -19,6 +22,10 @@ def ols(
     formula: str,
     frame: Any,
     *,
+    by: str | Sequence[str] | None = None,
+    window: Any = None,
+    time: Any = None,
+    halflife: Any = None,
     targets: str | Sequence[str] | None = None,
     weights: Any = None,
     cov: CovOption = "classical",
@@ -34,6 +41,10 @@ def ols(
         formula: In formulaic's notation. `"a + b ~ x"` has two targets, each with its own gaps, and
             `"y ~ x - 1"` has no intercept.
         frame: A pandas, Polars or Arrow frame, or a dict of columns.
+        by: The name of a column, or several, for one fit for each group, as in `fit_groups`.
+        window: For one fit for each row, as in `fit_rolling`, but with `"expanding"` for all rows
+            so far. With `by`, each group is a series of its own.
+        time, halflife: As in `fit_rolling`. `time` may name a column.
         targets: Names of columns, in place of the formula's left side.
         weights: The name of a column, or an array as in `fit`.
         cov: As in `fit`. `Cluster` may name columns.
@@ -60,7 +71,14 @@ def ols(
     groups = cov.groups if isinstance(cov, Cluster) else ()
     for name, given in [("weights", weights), *(("groups", labels) for labels in groups)]:
         check_indexes(frame=frame, **{name: given})
-    reserved = [name for name in (weights, *groups) if isinstance(name, str)]
+    by = () if by is None else (by,) if isinstance(by, str) else tuple(by)
+    if not all(isinstance(name, str) for name in by) or len(by) > len(columns):
+        raise TypeError("by must name one or more columns of the frame")
+    if time is not None and window is None and halflife is None:
+        raise ValueError("time has no effect without window or halflife")
+    check_indexes(frame=frame, time=time)
+    keys = {name: columns.series(name).to_native() for name in by}
+    reserved = [name for name in (weights, time, *groups, *by) if isinstance(name, str)]
     named = (
         None
         if targets is None
@@ -85,6 +103,18 @@ def ols(
 
     several = len(names) > 1 or not (targets is None or isinstance(targets, str))
     y = Y if several else Y[:, 0]
-    result = fit(X, y, intercept=expansion.intercept, weights=weights, cov=cov, **options)
+    options |= {"intercept": expansion.intercept, "weights": weights, "cov": cov}
     labels = Labels(expansion.features, names, formula=expansion, backend=backend_of(frame))
-    return result.labelled(labels)
+    if window is not None or halflife is not None:
+        window = None if isinstance(window, str) and window == "expanding" else window
+        time = columns.series(time).to_native() if isinstance(time, str) else time
+        if backend_of(frame) == "pandas":  # Its index labels the entries.
+            X = type(frame)(X, index=frame.index, copy=False)
+        result: Fit = fit_rolling(
+            X, y, window, time=time, halflife=halflife, groups=keys or None, **options
+        )
+    elif by:
+        result = dataclasses.replace(fit_groups(X, y, keys, **options), _by=by)
+    else:
+        result = fit(X, y, **options)
+    return result.labelled(labels.replace(keys=result._labels.keys))

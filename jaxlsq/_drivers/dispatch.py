@@ -13,6 +13,7 @@ from .._solvers.auto import Auto, FirstRungs
 from .._solvers.problem import Problem
 from .._solvers.solve import Method
 from .._status import Status
+from .sharding import across_devices
 
 
 class Judged(Protocol):
@@ -31,6 +32,7 @@ Compute = Callable[[Problem, Method, bool, bool], S]
 def dispatch(compute: Compute[S], data: Data, layout: Layout, method: Method, **options: Any) -> S:
     """Run `compute` on the `Problem` that `data` and `options` describe."""
     if layout.device:
+        compute = across_devices(compute, data, layout)
         return _on_device(compute, data, layout, method, tuple(options.items()))
     problem = layout.problem(data, **options)
     result = on_host(compute, problem, layout, method)

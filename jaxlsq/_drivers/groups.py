@@ -155,7 +155,12 @@ def _with_spare_row(table: Problem) -> Problem:
 
 
 def _on_host(
-    compute: ComputeFit, layout: Layout, count: int, method: Method, table: Problem, codes: np.ndarray
+    compute: ComputeFit,
+    layout: Layout,
+    count: int,
+    method: Method,
+    table: Problem,
+    codes: np.ndarray,
 ) -> Fit:
     order, start, stop = sort_rows(codes, count)
     out: Collector[Fit] = Collector(count)

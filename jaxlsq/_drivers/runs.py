@@ -119,14 +119,14 @@ def fit_runs(
         most = max(TILE_BYTES // (rows * (p + k + 1) * layout.dtype.itemsize), 1)
         count = -(-len(members) // most)
         size = staging.padded_rows(-(-len(members) // count), small=False)
-        if count == 1 and most >= FREE_PADDING // rows > 0:  # Few runs share compiled code too.
-            size = min(staging.padded_rows(size, small=True), max(size, FREE_PADDING // rows))
+        if len(members) <= (few := staging.SMALL_BYTES // (8 * rows * (p + k))):
+            size = min(staging.padded_rows(len(members), small=True), few)  # As for a small `fit`.
         pieces += [(rows, size, members[i : i + size]) for i in range(0, len(members), size)]
     map_pieces(fit_piece, pieces)
 
 
 def _buckets(sizes: np.ndarray, least: int) -> Iterator[tuple[int, np.ndarray]]:
-    """Row counts, each with the runs to pad to it: few, since each is compiled, yet not wasteful."""
+    """Row counts, each with the runs to pad to it: few, as each is compiled, yet not wasteful."""
     waiting, allowance = np.argsort(-sizes, kind="stable"), sizes.sum() // 8 + FREE_PADDING
     while len(waiting):
         own = sizes[waiting]

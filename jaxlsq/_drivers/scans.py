@@ -2,6 +2,7 @@
 
 import functools
 import math
+import operator
 from typing import Any
 
 import jax
@@ -40,6 +41,8 @@ SHORT_WINDOW = 256
 GATHERED_ROWS = 2**22
 # Hard windows that the tree solves in one call from the host.
 TREE_PIECE = 1024
+# From this many rows on, staging and planning are worth a thread each.
+THREADED_ROWS = 2**16
 
 
 def on_device(
@@ -96,7 +99,12 @@ def _traced(
 
 
 def on_host(
-    compute: ComputeFit, layout: Layout, method: Method, problem: Problem, series: Series, min_obs: int
+    compute: ComputeFit,
+    layout: Layout,
+    method: Method,
+    problem: Problem,
+    series: Series,
+    min_obs: int,
 ) -> Fit:
     """One fit for each row of `series`, in pieces that pass through the cache."""
     table, n = _as_table(problem, layout, series), len(series.start)
@@ -112,15 +120,23 @@ def on_host(
         gather(np.arange(n), table.replace(min_obs=min_obs))
         return out.whole
 
-    small = staging.is_small(table)
-    staged = padded(table, staging.padded_rows(n, small), layout.dtype)
+    def stage() -> Problem:
+        return padded(table, staging.padded_rows(n, staging.is_small(table)), layout.dtype)
+
+    def prepare() -> windows.Plan:
+        plan = _plan(table, series, layout.dtype, TILES_PER_CALL)
+        steps = windows.with_anchors(plan.steps, plan.heads, plan.oldest, _is_valid(table))
+        return plan._replace(steps=steps)
+
+    jobs: list[Any] = [stage, prepare]
+    staged, plan = (job() for job in jobs) if n < THREADED_ROWS else map_pieces(operator.call, jobs)
     if staged.ridge is not None and len(staged.ridge) > 1:
         staged = staged.replace(
             ridge=np.resize(staged.ridge, (len(staged.X), staged.ridge.shape[1]))
         )
     with staging.host_call():
         staged = jax.device_put(staged)
-    _scan(compute, table, staged, series, min_obs, out)
+    _scan(compute, staged, plan, series, min_obs, out)
 
     status = out.whole.status if series.order is None else out.whole.status[rows]
     hard = np.flatnonzero(
@@ -138,11 +154,15 @@ def on_host(
 
 
 def _scan(
-    compute: ComputeFit, table: Problem, staged: Problem, series: Series, min_obs: int, out: Collector
+    compute: ComputeFit,
+    staged: Problem,
+    plan: windows.Plan,
+    series: Series,
+    min_obs: int,
+    out: Collector,
 ) -> None:
     """Put the first rung's fit of every window in `out`."""
-    plan = _plan(table, series, staged.X.dtype, TILES_PER_CALL)
-    steps = windows.with_anchors(plan.steps, plan.heads, plan.oldest, _is_valid(table))
+    steps = plan.steps
     with staging.host_call():
         tiles = steps, jax.tree.map(np.asarray, _hand_over(staged, steps, plan.rounds))
     count = min(TILES_PER_CALL, len(steps.enter))
