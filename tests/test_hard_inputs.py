@@ -1,6 +1,7 @@
 """Kinds of input on which least-squares tools go wrong: each alone, and among healthy problems."""
 
 import dataclasses
+import types
 
 import jax
 import jax.numpy as jnp
@@ -59,7 +60,10 @@ class Case:
         healthy = np.arange(count) != SLOT
         assert (result.status[healthy] == Status.OK).all()
         np.testing.assert_allclose(result.coef[healthy], coef[healthy], rtol=self.rtol)
-        return jax.tree.map(lambda field: field[SLOT], result)
+        names = [
+            name for name in ("coef", "params", "status", *self.fields) if hasattr(result, name)
+        ]
+        return types.SimpleNamespace(**{name: getattr(result, name)[SLOT] for name in names})
 
     @property
     def rtol(self):
