@@ -65,7 +65,9 @@ def _robust(bench, shape):
     X, y, _ = problems.plain(rng, shape, "float64")
     y += 10 * (rng.random(y.shape) < 0.1) * rng.standard_normal(y.shape)
     params = _huber(_with_ones(X), y)
-    yield Contestant(ROBUST, Role.OURS, jaxlsq.fit_robust, (X, y), params, answer=lambda f: f.params)
+    yield Contestant(
+        ROBUST, Role.OURS, jaxlsq.fit_robust, (X, y), params, answer=lambda f: f.params
+    )
     problem = Problem(_with_ones(X), y, params)
     yield contestants.looped("statsmodels RLM", _statsmodels_rlm, problem, needs="statsmodels")
 

@@ -12,10 +12,11 @@ from .._host.arguments import Data, Layout, read
 from .._host.arrays import as_array
 from .._host.labels import Labels
 from .._kernels.products import norm
+from .._solvers.batching import targets_apart
 from .._solvers.path import ridge_path
 from .._solvers.problem import Drop, Problem
 from .._solvers.solve import Method
-from .._statistics.covariance import Kind, targets_apart
+from .._statistics.covariance import Kind
 from .._statistics.fit import Fit
 from .._statistics.path import RidgePath
 from .._status import Status
@@ -67,12 +68,12 @@ def ridge_cv(
     kind, data = check_cov(cov, data, layout, X=X, y=y)
     drop = options.check_missing(missing, data, layout)
     shared = not options.check_flag("per_target", per_target)
-    if shared and penalties is None and drop is Drop.ANY and layout.several_targets:
-        if data.y.shape[-1] > 1:
-            raise ValueError(
-                "per_target=False needs explicit penalties where targets may drop different rows, "
-                "because each would get its own default grid"
-            )
+    own_rows = drop is Drop.ANY and layout.several_targets and data.y.shape[-1] > 1
+    if shared and own_rows and penalties is None:
+        raise ValueError(
+            "per_target=False needs explicit penalties where targets may drop different rows, "
+            "because each would get its own default grid"
+        )
     path = dispatch(
         _Compute(criterion, shared, kind, weighted=weights is not None),
         data,

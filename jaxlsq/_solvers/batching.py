@@ -47,6 +47,13 @@ def _(size: int, mapped: list[bool], flags: Array) -> tuple[Array, bool]:
     return any_in_batch(flags), False
 
 
+def targets_apart(problem: Problem) -> Problem:
+    """`problem` with its targets on a last batch axis, like a `Result`."""
+    axis = problem.X.ndim - 2
+    apart = jax.tree.map(lambda a: jnp.expand_dims(a, axis), problem)
+    return apart.replace(Y=problem.Y.mT[..., None])
+
+
 def _solve_each_design_once(solve: Solver, problem: Problem) -> Solved:
     batch, (n, k) = problem.batch, problem.Y.shape[-2:]
     rank = len(batch)

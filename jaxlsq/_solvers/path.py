@@ -148,7 +148,8 @@ def _by_qr(problem: Problem) -> tuple[Grid, Path]:
     X, Y, w = frame.scale(data).rows(frame.shift, frame.level)
     w = jnp.ones_like(X[..., 0]) if w is None else w
     root = jnp.sqrt(w)[..., None]
-    Y = root * Y
+    Y = jnp.broadcast_to(root * Y, (*data.batch, *Y.shape[-2:]))
+    root = jnp.broadcast_to(root, (*data.batch, *root.shape[-2:]))
     Q, R = qr(jnp.concatenate([root, root * X], -1) if skip else root * X)
     mean, level, lost = None, None, None
     if frame.shift is not None and frame.level is not None:

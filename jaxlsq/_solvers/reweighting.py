@@ -5,6 +5,7 @@ not limit convergence.
 """
 
 import dataclasses
+import math
 import statistics
 from typing import ClassVar, NamedTuple, TypeVar
 
@@ -15,7 +16,7 @@ from jax import Array, lax
 from .._kernels.products import dot, matvec, nonzero
 from .._kernels.selection import middle_values
 from .._status import Status
-from .batching import batched
+from .batching import batched, targets_apart
 from .cholesky import is_refinable, solve_normal_equations
 from .problem import Drop, Factor, Problem, Solved, status_where
 from .qr import QR
@@ -116,10 +117,10 @@ class Reweighting:
         """
 
         def each_target(problem: Problem) -> tuple[None, State]:
-            axis = problem.X.ndim - 2
-            apart = jax.tree.map(lambda a: jnp.expand_dims(a, axis), problem)
-            return None, self._iterate(apart.replace(Y=problem.Y.mT[..., None]), repairs)
+            return None, self._iterate(targets_apart(problem), repairs)
 
+        if math.prod(problem.batch) * problem.Y.shape[-1] == 0:
+            return self._start(targets_apart(problem))
         return batched(each_target)(lax.stop_gradient(problem))[1]  # type: ignore[arg-type,return-value]
 
     def _iterate(self, problem: Problem, repairs: bool) -> State:
@@ -144,8 +145,9 @@ class Reweighting:
 
     def _start(self, problem: Problem) -> State:
         batch, dtype = problem.batch, problem.X.dtype
-        like = jax.eval_shape(solve_normal_equations, problem)[0][0]
-        factor = jax.tree.map(lambda a: jnp.zeros(batch + a.shape[len(batch) :], a.dtype), like)
+        one = jax.tree.map(lambda a: jax.ShapeDtypeStruct(a.shape[len(batch) :], dtype), problem)
+        like = jax.eval_shape(solve_normal_equations, one)[0][0]
+        factor = jax.tree.map(lambda a: jnp.zeros(batch + a.shape, a.dtype), like)
         row, zero = jnp.zeros((*batch, problem.X.shape[-1]), dtype), jnp.zeros(batch, dtype)
         count, own = jnp.zeros(batch, jnp.int32), jnp.full(batch, self.loss.convex)
         line = Line(row, zero, row)

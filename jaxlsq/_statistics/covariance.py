@@ -15,6 +15,7 @@ from jax import Array, lax
 
 from .._kernels.doubled import exponent, times_power_of_two
 from .._kernels.products import dot, einsum, matvec, nonzero
+from .._solvers.batching import targets_apart
 from .._solvers.problem import Factor, Problem
 from .._solvers.scaling import finite
 from .._solvers.solve import Result
@@ -188,13 +189,6 @@ def sandwich(kind: Kind, problem: Problem, result: Result) -> Spread | None:
 
     meat, df = map_problems(visit, apart, *solved) if result.status.size else visit(apart, *solved)
     return Spread(result.residual, meat, df)
-
-
-def targets_apart(problem: Problem) -> Problem:
-    """`problem` with its targets on a last batch axis, like a `Result`."""
-    axis = problem.X.ndim - 2
-    apart = jax.tree.map(lambda a: jnp.expand_dims(a, axis), problem)
-    return apart.replace(Y=problem.Y.mT[..., None])
 
 
 def sum_log_weights(problem: Problem) -> Array:

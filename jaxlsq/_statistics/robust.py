@@ -10,13 +10,14 @@ from jax import Array, lax
 from .._kernels.factorisations import svd
 from .._kernels.products import dot, matmul, matvec, nonzero, vecmat
 from .._kernels.selection import middle_values
+from .._solvers.batching import targets_apart
 from .._solvers.derivative import attach, variation
 from .._solvers.problem import DEFAULT_RCOND_IN_EPS, Estimate, Factor, Problem
 from .._solvers.reweighting import MEDIAN_SIZE, Line, Loss, State, least_size
 from .._solvers.scaling import finite
 from .._solvers.solve import Result, conclude
 from .._status import Status
-from .covariance import Spread, targets_apart
+from .covariance import Spread
 from .fit import Fit
 from .portable import length, root_of
 from .solution import Values

@@ -1,0 +1,89 @@
+"""The estimators against scikit-learn's own, and inside its tools."""
+
+import os
+import pickle
+
+import numpy as np
+import pandas as pd
+import pytest
+from sklearn import linear_model
+from sklearn.model_selection import GridSearchCV
+from sklearn.pipeline import make_pipeline
+from sklearn.preprocessing import StandardScaler
+from sklearn.utils.estimator_checks import check_estimator
+
+import jaxlsq.sklearn
+
+pytestmark = pytest.mark.usefixtures("quick_compile")
+
+NAMES = jaxlsq.sklearn.__all__
+RNG = np.random.default_rng(0)
+X, WEIGHTS = RNG.normal(size=(30, 3)), RNG.integers(0, 4, 30)
+Y = X @ RNG.normal(size=(3, 2)) + RNG.normal(size=(30, 2)) * [0.1, 3]
+
+
+@pytest.mark.parametrize(
+    ("name", "arguments", "y"),
+    [
+        ("LinearRegression", {}, Y[:, 0]),
+        ("LinearRegression", {"fit_intercept": False}, Y[:, :1]),
+        ("Ridge", {"alpha": 3}, Y[:, 0]),
+        ("Ridge", {"alpha": 3}, Y[:, :1]),
+        ("Ridge", {"alpha": [0.5, 20]}, Y),
+        ("RidgeCV", {}, Y),
+        ("RidgeCV", {"alpha_per_target": True}, Y),
+    ],
+)
+def test_attributes_equal_those_of_scikit_learn(name, arguments, y):
+    ours, theirs = (
+        getattr(module, name)(**arguments).fit(X, y, WEIGHTS)
+        for module in (jaxlsq.sklearn, linear_model)
+    )
+    ours = pickle.loads(pickle.dumps(ours))
+    assert ours.get_params() == theirs.get_params()
+    for attribute, value in vars(theirs).items():
+        if attribute.endswith("_") and attribute not in ("solver_", "n_iter_"):
+            assert np.shape(getattr(ours, attribute)) == np.shape(value), attribute
+            np.testing.assert_allclose(getattr(ours, attribute), value, rtol=1e-9)
+    np.testing.assert_allclose(ours.predict(X), theirs.predict(X), rtol=1e-9, strict=True)
+
+
+def test_grid_search_over_a_pipeline_on_a_frame():
+    frame = pd.DataFrame(X, columns=list("abc"))
+    ours, theirs = (
+        GridSearchCV(
+            make_pipeline(StandardScaler().set_output(transform="pandas"), module.Ridge()),
+            {"ridge__alpha": [0.1, 10, 1000]},
+            error_score="raise",
+        ).fit(frame, Y[:, 1])
+        for module in (jaxlsq.sklearn, linear_model)
+    )
+    np.testing.assert_allclose(*(s.cv_results_["mean_test_score"] for s in (ours, theirs)))
+    assert list(ours.best_estimator_[-1].feature_names_in_) == list(frame)
+
+
+@pytest.mark.parametrize(
+    ("name", "argument", "value"),
+    [
+        ("LinearRegression", "positive", True),
+        ("LinearRegression", "n_jobs", -1),
+        ("Ridge", "solver", "sag"),
+        ("Ridge", "alpha", -1),
+        ("Ridge", "alpha", [1, 2, 3]),
+        ("RidgeCV", "cv", 5),
+        ("RidgeCV", "scoring", "r2"),
+        ("RidgeCV", "alphas", []),
+    ],
+)
+def test_unsupported_arguments_are_refused_by_name(name, argument, value):
+    with pytest.raises(ValueError, match=argument):
+        getattr(jaxlsq.sklearn, name)(**{argument: value}).fit(X, Y)
+
+
+@pytest.mark.skipif(
+    "JAXLSQ_TEST_SLOW" not in os.environ, reason="compiles dozens of shapes; set JAXLSQ_TEST_SLOW"
+)
+@pytest.mark.filterwarnings("ignore::jaxlsq.FitWarning")
+@pytest.mark.parametrize("name", NAMES)
+def test_check_estimator(name):
+    check_estimator(getattr(jaxlsq.sklearn, name)(), on_skip=None)
