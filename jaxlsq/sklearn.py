@@ -10,6 +10,7 @@ from ._statistics.fit import Fit
 
 try:
     from sklearn.base import BaseEstimator, MultiOutputMixin, RegressorMixin
+    from sklearn.model_selection import GridSearchCV
     from sklearn.utils.validation import check_array, check_is_fitted, validate_data
 except ImportError as error:
     raise ImportError(
@@ -99,14 +100,14 @@ class LinearRegression(_Linear):
 
 
 class Ridge(_Linear):
-    """Least squares with the penalty `alpha·‖coef‖²`, where `alpha` is one number or one per target.
+    """Least squares with the penalty `alpha·‖coef‖²`, for one `alpha` or one per target.
 
     The solver is direct, so `copy_X` and `random_state` have no effect.
 
     Attributes:
         coef_: `(n_features,)` or `(n_targets, n_features)`.
         intercept_: A scalar or `(n_targets,)`.
-        n_iter_: None.
+        n_iter_: 1.
         solver_: `"auto"`.
     """
 
@@ -141,7 +142,7 @@ class Ridge(_Linear):
     def fit(self, X: Any, y: Any, sample_weight: Any = None) -> Self:
         X, y, options = self._read(X, y, sample_weight)
         alpha, targets = _check_penalties("alpha", self.alpha), y[0].size
-        self.n_iter_, self.solver_ = None, "auto"
+        self.n_iter_, self.solver_ = 1, "auto"
         if len(alpha) == 1:
             return self._keep(fit(X, y, ridge=alpha, **options), squeeze=True)
         if len(alpha) != targets:
@@ -154,19 +155,16 @@ class Ridge(_Linear):
 class RidgeCV(_Linear):
     """`Ridge`, with the one of `alphas` that has the least leave-one-out error.
 
+    Given `cv`, it searches over those folds instead, by `scoring`.
+
     Attributes:
         coef_: `(n_features,)` or `(n_targets, n_features)`.
         intercept_: A scalar or `(n_targets,)`.
         alpha_: The chosen penalty; `(n_targets,)` with `alpha_per_target`.
-        best_score_: Its mean squared leave-one-out error, negated.
+        best_score_: Its mean squared leave-one-out error, negated; with `cv`, its mean score.
     """
 
-    _FIXED: ClassVar = {
-        "scoring": (None,),
-        "cv": (None,),
-        "gcv_mode": (None, "auto"),
-        "store_cv_results": (False,),
-    }
+    _FIXED: ClassVar = {"gcv_mode": (None, "auto"), "store_cv_results": (False,)}
 
     def __init__(
         self,
@@ -190,6 +188,10 @@ class RidgeCV(_Linear):
     def fit(self, X: Any, y: Any, sample_weight: Any = None) -> Self:
         X, y, options = self._read(X, y, sample_weight)
         alphas = _check_penalties("alphas", self.alphas)
+        if self.cv is not None:
+            return self._search(X, y, options["weights"], alphas)
+        if self.scoring is not None:
+            raise ValueError(f"jaxlsq's RidgeCV supports scoring={self.scoring!r} only with cv")
         apart = bool(self.alpha_per_target) and y[0].size > 1
         path = ridge_cv(X, y, alphas, per_target=apart, **options)
         chosen = (path.penalties == path.penalty[..., None]).argmax(-1, keepdims=True)
@@ -198,6 +200,17 @@ class RidgeCV(_Linear):
         self.alpha_ = alphas[chosen[..., 0]] if apart else float(alphas[chosen.flat[0]])
         self.best_score_ = score if apart else float(score.mean())
         return self._keep(path.fit, squeeze=True)
+
+    def _search(self, X: np.ndarray, y: np.ndarray, weights: Any, alphas: np.ndarray) -> Self:
+        if self.alpha_per_target:
+            raise ValueError("alpha_per_target=True needs cv=None")
+        ridge = Ridge(fit_intercept=self.fit_intercept)
+        search = GridSearchCV(ridge, {"alpha": alphas}, cv=self.cv, scoring=self.scoring)
+        search.fit(X, y, **({} if weights is None else {"sample_weight": weights}))
+        best = search.best_estimator_
+        self.coef_, self.intercept_ = best.coef_, best.intercept_
+        self.alpha_, self.best_score_ = float(best.alpha), search.best_score_
+        return self
 
 
 def _check_weights(sample_weight: Any, X: np.ndarray) -> np.ndarray:

@@ -31,6 +31,7 @@ Y = X @ RNG.normal(size=(3, 2)) + RNG.normal(size=(30, 2)) * [0.1, 3]
         ("Ridge", {"alpha": 3}, Y[:, :1]),
         ("Ridge", {"alpha": [0.5, 20]}, Y),
         ("RidgeCV", {}, Y),
+        ("RidgeCV", {"cv": 3, "scoring": "neg_mean_absolute_error"}, Y[:, 1]),
         ("RidgeCV", {"alpha_per_target": True}, Y),
     ],
 )
@@ -70,7 +71,7 @@ def test_grid_search_over_a_pipeline_on_a_frame():
         ("Ridge", "solver", "sag"),
         ("Ridge", "alpha", -1),
         ("Ridge", "alpha", [1, 2, 3]),
-        ("RidgeCV", "cv", 5),
+        ("RidgeCV", "store_cv_results", True),
         ("RidgeCV", "scoring", "r2"),
         ("RidgeCV", "alphas", []),
     ],

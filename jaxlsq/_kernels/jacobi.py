@@ -43,7 +43,8 @@ def orthogonalise_rows(B: Array) -> tuple[Array, Array]:
 
     def sweep(state: tuple[int, Array, Array]) -> tuple[int, Array, Array]:
         start = state[1], jnp.zeros((), B.dtype)
-        return state[0] + 1, *lax.fori_loop(0, 2 * half - 1, play_round, start)
+        rows, worst = lax.fori_loop(0, 2 * half - 1, play_round, start)
+        return state[0] + 1, rows, worst
 
     # Convergence is quadratic, so a sweep that meets no cosine over this leaves only rounding.
     settled = jnp.finfo(B.dtype).eps ** 0.6
