@@ -84,6 +84,14 @@ def test_the_tree_gives_the_same_windows(kind, monkeypatch):
     close(np.c_[f.params, f.stderr[:, 1]], separately(x, y, W * w, 4)[0], rtol=1e-9)
 
 
+@pytest.mark.parametrize("window", [50, 100])
+def test_windows_cross_tiles(window, monkeypatch):
+    monkeypatch.setattr(scans, "TILE_BYTES", 0)  # Tiles of 256 steps keep blocks of 64 whole.
+    x, y, w = series()
+    f = fit_rolling(x, y, window, weights=w, min_obs=4)
+    close(f.params, separately(x, y, (window > AGE) * w, 4)[0][:, :2], rtol=1e-9)
+
+
 def test_no_entry_depends_on_a_later_row():
     x, y, w = series()
     before = fit_rolling(x, y, 40, weights=w, min_obs=4)

@@ -131,7 +131,9 @@ def _read_groups(
     if not on_device(codes) and (outside := (codes < 0) | (codes >= num_groups)).any():
         row = outside.argmax()
         raise ValueError(f"groups is {codes[row]} at row {row}, outside 0 … num_groups − 1")
-    return Keys({name: np.arange(num_groups)}), codes if on_device(codes) else codes.astype("i4")
+    return Keys({name: np.arange(int(num_groups))}), codes if on_device(codes) else codes.astype(
+        "i4"
+    )
 
 
 def _read_ridge(ridge: Any, groups: int, p: int, layout: Layout) -> Any:

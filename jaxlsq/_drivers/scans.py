@@ -1,6 +1,7 @@
 """Fit every window of a table: by the scans, and again from its rows wherever a window is hard."""
 
 import functools
+import itertools
 import math
 import operator
 from typing import Any
@@ -15,6 +16,7 @@ from .._host.arguments import Layout
 from .._host.arrays import namespace
 from .._host.pieces import Collector, map_pieces, padded
 from .._host.series import Series
+from .._kernels import blocks
 from .._kernels.doubled import Doubled
 from .._solvers import sums
 from .._solvers.problem import Problem, Solved, status_where
@@ -77,7 +79,7 @@ def _traced(
     steps = windows.with_anchors(plan.steps, plan.heads, plan.oldest, _is_valid(table))
 
     @jax.checkpoint
-    def visit(tile: tuple[Steps, Handover]) -> tuple[Solved, Array, sums.Sums]:
+    def visit(tile: tuple[Steps, Handover | None]) -> tuple[Solved, Array, sums.Sums]:
         totals, solved = _first_rung(full, *tile, min_obs)
         by_step = jax.tree.map(lambda a: jnp.moveaxis(a, 0, -1), totals)
         return solved, totals.log_weights, by_step
@@ -164,7 +166,8 @@ def _scan(
     """Put the first rung's fit of every window in `out`."""
     steps = plan.steps
     with staging.host_call():
-        tiles = steps, jax.tree.map(np.asarray, _hand_over(staged, steps, plan.rounds))
+        handed = None if plan.whole else _hand_over(staged, steps, plan.rounds)
+        tiles = steps, jax.tree.map(np.asarray, handed)
     count = min(TILES_PER_CALL, len(steps.enter))
     size = steps.enter[:count].size
 
@@ -174,10 +177,14 @@ def _scan(
             return
         own = jax.tree.map(lambda a: a[piece * count : (piece + 1) * count], tiles)
         chosen = plan.step_of_row[first:stop] - piece * size
-        if chosen[-1] - chosen[0] == stop - first - 1:
-            chosen = slice(chosen[0], chosen[-1] + 1)
-        into = slice(first, stop) if series.order is None else series.order[first:stop]
-        out.put(into, _fit_tiles(compute, staged, own, min_obs), chosen)
+        fit = jax.tree.map(np.asarray, _fit_tiles(compute, staged, own, min_obs))
+        # Slices copy several times faster than arrays of indices, if there are few.
+        cuts = [0, *np.flatnonzero(np.diff(chosen) > 1)[: count + 1] + 1, len(chosen)]
+        for i, j in itertools.pairwise(cuts):
+            rows, part = slice(first + i, first + j), chosen[i:j]
+            if part[-1] - part[0] == j - i - 1:
+                part = slice(part[0], part[-1] + 1)
+            out.put(rows if series.order is None else series.order[rows], fit, part)
 
     map_pieces(fit_piece, range(len(steps.enter) // count))
 
@@ -189,14 +196,20 @@ def _hand_over(table: Problem, steps: Steps, rounds: int) -> Handover:
 
 @functools.partial(jax.jit, static_argnums=0)
 def _fit_tiles(
-    compute: ComputeFit, table: Problem, tiles: tuple[Steps, Handover], min_obs: Array
+    compute: ComputeFit, table: Problem, tiles: tuple[Steps, Handover | None], min_obs: Array
 ) -> Fit:
-    def visit(tile: tuple[Steps, Handover]) -> tuple[Solved, Array]:
-        totals, solved = _first_rung(runs.with_features(table), *tile, min_obs)
-        return solved, totals.log_weights
+    def visit(tile: tuple[Steps, Handover | None]) -> tuple[Solved, Array]:
+        totals, (factor, estimate) = _first_rung(runs.with_features(table), *tile, min_obs)
+        # A loop that both solves and interleaves the coefficients does not vectorise.
+        p = estimate.coef.shape[-1]
+        coef: Any = blocks.cut(
+            estimate.coef, p if blocks.is_unrolled(p, totals.weight.shape) else 1
+        )
+        return (factor, estimate._replace(coef=coef)), totals.log_weights
 
     # Outside the loop, because XLA would repeat the whole solve for each array that it reorders.
-    solved, log_weights = _in_step_order(lax.map(visit, tiles))
+    (factor, estimate), log_weights = _in_step_order(lax.map(visit, tiles))
+    solved = factor, estimate._replace(coef=blocks.join(estimate.coef))
     return runs.present(compute, _ridge_at(table, tiles[0].enter.ravel()), solved, log_weights)
 
 
@@ -276,7 +289,7 @@ def _as_table(problem: Problem, layout: Layout, series: Series) -> Problem:
 def _is_valid(table: Problem) -> Any:
     xp = namespace(table.Y)
     valid = xp.isfinite(table.Y[:, 0])
-    if xp is jnp or not np.isfinite(table.X.sum()):
+    if xp is jnp or not xp.isfinite(table.X.sum()):
         valid &= xp.isfinite(table.X).all(-1)
     return (
         valid if table.weights is None else valid & (table.weights > 0) & (table.weights < np.inf)
@@ -303,7 +316,7 @@ def _ridge_at(problem: Problem, index: Array) -> Problem:
 
 
 def _first_rung(
-    table: Problem, tile: Steps, handed: Handover, min_obs: Array
+    table: Problem, tile: Steps, handed: Handover | None, min_obs: Array
 ) -> tuple[sums.Sums, Solved]:
     totals = window_sums(table, tile, handed)
     factor, estimate = totals.solve(_ridge_at(table, tile.enter.T))

@@ -84,7 +84,7 @@ class RowSummary:
         height = 1 << max(TILE_BYTES // row_bytes, SLICE_ASPECT * p, MIN_ROWS).bit_length()
         slices = [slice(start, start + height) for start in range(0, max(n, 1), height)]
         parts: dict[int, Triangle] = {}
-        logs = []
+        logs: list[Any] = []
         for first in range(0, len(slices), SLICES_AT_ONCE):
             some = slices[first : first + SLICES_AT_ONCE]
             for part, log in map_pieces(functools.partial(_of_slice, problem), some):
@@ -97,7 +97,7 @@ class RowSummary:
     @property
     def nobs(self) -> Any:
         """The number of rows that count: `[...]`, or `[..., k]` for several targets."""
-        nobs = functools.reduce(np.add, (part.nobs for part in self._parts.values()))
+        nobs = np.sum([part.nobs for part in self._parts.values()], 0)
         return nobs if self._several_targets else nobs[..., 0][()]
 
     def __add__(self, other: "RowSummary") -> "RowSummary":

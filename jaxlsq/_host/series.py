@@ -52,7 +52,9 @@ def read_series(
         loose = n - (stops - starts).sum()
         first[loose:] = starts.repeat(stops - starts)
         for name, column in keys.columns.items():
-            labels[name] = np.append(column.astype(object), None)[codes] if loose else column[codes]
+            labels[name] = (
+                np.append(column.astype(object), np.array(None))[codes] if loose else column[codes]
+            )
         unkeyed = np.arange(n) < loose if loose else None
 
     times = None if time is None else _read_time(time, n)

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 import jax
 import numpy as np
 
-from .._solvers.windows import LANE, Decay, Steps
+from .._solvers.windows import BLOCKS_IN_TILE, LANE, Decay, Steps
 from .arrays import namespace
 
 
@@ -19,6 +19,7 @@ class Plan(NamedTuple):
     oldest: np.ndarray  # the start of that row's window
     step_of_row: np.ndarray
     rounds: int  # no block spans more than 2**rounds lanes
+    whole: bool  # whether each tile holds whole blocks, and so needs no first pass
 
 
 def plan(
@@ -41,6 +42,14 @@ def plan(
     # Each row takes one step, and more if several rows leave before the next one enters.
     gone = np.minimum(np.append(start[1:], np.int32(n)), head) - start
     counts = np.maximum(gone, 1)
+    lengths = np.add.reduceat(counts, first)
+    longest, capacity = int(lengths.max()), LANE * lanes(math.ceil(lengths.sum() / LANE))[1]
+    whole = gone.any() and clock is None and longest * BLOCKS_IN_TILE <= capacity
+    if whole:
+        ends, filled = lengths.cumsum(), 0
+        while (block := ends.searchsorted(filled + capacity, "right")) < len(first):
+            counts[first[block] - 1] += filled + capacity - ends[block - 1]
+            filled = ends[block - 1]
     step_of_row = counts.cumsum(dtype=np.int32) - counts
     total = int(step_of_row[-1] + counts[-1])
     tiles, width = lanes(math.ceil(total / LANE))
@@ -54,11 +63,11 @@ def plan(
     leave, decay = None, None
     if gone.any():
         leave = (start - step_of_row).repeat(counts) + np.arange(size, dtype=np.int32)
-        leave[step_of_row[gone == 0]] = leave[total:] = -1
+        leave[leave >= (start + gone).repeat(counts)] = -1
     if clock is not None:
         ticks, rate = clock
 
-        def between(earlier: np.ndarray, later: np.ndarray) -> np.ndarray:
+        def between(earlier: np.ndarray, later: np.ndarray) -> Any:
             return np.exp2(-rate * np.maximum(later - earlier, 0))
 
         now, origin = ticks.repeat(counts), ticks[first].repeat(lengths)
@@ -68,8 +77,8 @@ def plan(
     block = np.arange(len(first), dtype=np.int32).repeat(lengths)
     steps = Steps(enter, leave, begins, block, decay)  # type: ignore[arg-type]
     steps = jax.tree.map(lambda a: a.reshape(tiles, width, LANE), steps)
-    longest = int(np.diff(step_of_row[first], append=total).max())
-    return Plan(steps, first, start[first], step_of_row, (longest // LANE + 1).bit_length())
+    rounds = (longest // LANE + 1).bit_length()
+    return Plan(steps, first, start[first], step_of_row, rounds, bool(whole))
 
 
 def with_anchors(steps: Steps, heads: Any, oldest: Any, valid: Any) -> Steps:

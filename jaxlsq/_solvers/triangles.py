@@ -71,11 +71,11 @@ class _Targets(NamedTuple):
 def summarise(problem: Problem) -> Triangle:
     """The summary `[..., k]` of each target's rows. The ridge and the intercept play no part."""
     rows = problem.replace(ridge=None, intercept=True, min_obs=0, rcond=None, statistics=True)
-    solver: Any = _factor
-    features, targets = batched(solver)(rows)
-    batch, side = targets.residual.shape, targets.top.shape[-1]  # type: ignore[attr-defined]
-    R, shift, nobs = (jnp.broadcast_to(a, batch + a.shape[len(batch) :]) for a in features)  # type: ignore[union-attr]
-    top, residual, level, invalid = targets  # type: ignore[misc]
+    solver: Any = batched(_factor)  # type: ignore[arg-type]
+    features, targets = solver(rows)
+    batch, side = targets.residual.shape, targets.top.shape[-1]
+    R, shift, nobs = (jnp.broadcast_to(a, batch + a.shape[len(batch) :]) for a in features)
+    top, residual, level, invalid = targets
     last = jnp.concatenate([top, residual[..., None]], -1)
     T = jnp.concatenate([_with_rows(R, side + 1), last[..., None]], -1)
     return Triangle(T, jnp.concatenate([shift, level[..., None]], -1), nobs, invalid)

@@ -18,10 +18,12 @@ from jax import Array, lax
 from .._kernels.products import nonzero
 from .problem import Problem
 from .scaling import finite
-from .sums import Rows, Sums, columns_at, fade, multiply
+from .sums import Rows, Sums, columns_at, count, fade, multiply
 
 # Steps in a lane: a longer lane has less to hand on, but leaves fewer side by side in the cache.
 LANE = 32
+# If so many of the longest block fit in a tile, padding to keep blocks whole wastes little.
+BLOCKS_IN_TILE = 4
 
 
 class Decay(NamedTuple):
@@ -83,11 +85,15 @@ def _before_head(head: Array) -> Array:
     return position < jnp.where(head, position, LANE).min(-1, keepdims=True)
 
 
+def _from_last_head(head: Array) -> Array:
+    """Whether no head follows each step `[lanes, LANE]` in its lane."""
+    position = jnp.arange(LANE, dtype=jnp.int32)[None]
+    return position >= jnp.where(head, position, 0).max(-1, keepdims=True)
+
+
 def _prefix_total(table: Problem, tile: Steps, moving: bool) -> Sums:
     """The sums of the rows that enter each lane from its last head on."""
-    position = jnp.arange(LANE, dtype=jnp.int32)[None]
-    kept = position >= jnp.where(tile.head, position, 0).max(-1, keepdims=True)
-    rows = Rows.at(table, jnp.where(kept, tile.enter, -1))
+    rows = Rows.at(table, jnp.where(_from_last_head(tile.head), tile.enter, -1))
     if tile.decay is not None:
         later = jnp.pad(tile.decay.step[:, 1:], ((0, 0), (0, 1)), constant_values=1)
         rows = rows._replace(w=rows.w * lax.cumprod(later, 1, reverse=True))
@@ -103,7 +109,8 @@ def _suffix_total(table: Problem, tile: Steps) -> Sums:
 def _leaving(table: Problem, tile: Steps, kept: Array | bool = True) -> Rows:
     assert tile.leave is not None
     rows = Rows.at(table, jnp.where(kept, tile.leave, -1))
-    return rows if tile.decay is None else rows._replace(w=rows.w * tile.decay.leaving)
+    decay = None if tile.decay is None else tile.decay.leaving
+    return rows if decay is None else rows._replace(w=rows.w * decay)
 
 
 def _mean(rows: Rows) -> Array:
@@ -138,10 +145,19 @@ def _accumulate(sums: Sums, whole: Array, decay: Array | None, rounds: int, movi
     return handed._replace(totals=handed.totals.at[:, 0].set(0))
 
 
-def window_sums(table: Problem, tile: Steps, handed: Handover) -> Sums:
-    """The sums `[count, LANE, lanes]` of the window at each step of one tile."""
-    early, tile = _before_head(tile.head).T, jax.tree.map(jnp.transpose, tile)
-    anchor, prefix = _anchors(table, tile.anchor), handed.prefix
+def window_sums(table: Problem, tile: Steps, handed: Handover | None) -> Sums:
+    """The sums `[count, LANE, lanes]` of the window at each step of one tile.
+
+    A tile of whole blocks, in which rows leave and nothing decays, needs no first pass: what its
+    lanes hand on is what their scans end with.
+    """
+    early, late = _before_head(tile.head).T, _from_last_head(tile.head).T
+    tile = jax.tree.map(jnp.transpose, tile)
+    anchor, alone = _anchors(table, tile.anchor), handed is None
+    if handed is None:
+        nothing = jnp.zeros((count(len(anchor) - 1), anchor.shape[-1]), anchor.dtype)
+        handed = Handover(Sums(nothing, anchor[:, 0]), nothing)
+    prefix = handed.prefix
     if table.intercept and tile.leave is None:
         # A window that never ends would leave its first row far behind, so it follows its mean.
         follows = early & (prefix.weight > 0)[None]
@@ -169,7 +185,13 @@ def window_sums(table: Problem, tile: Steps, handed: Handover) -> Sums:
     windows = jnp.zeros((len(prefix.totals), *tile.head.shape), anchor.dtype)
     if handed.suffix is not None:
         leaving = _leaving(table, tile).factors(anchor)
-        (_, windows), _ = lax.scan(backwards, (handed.suffix, windows), steps, reverse=True)
+        (left, windows), _ = lax.scan(backwards, (handed.suffix, windows), steps, reverse=True)
     entering = Rows.at(table, tile.enter).factors(anchor)
-    (_, windows), _ = lax.scan(forwards, (prefix.totals, windows), steps)
+    (entered, windows), _ = lax.scan(forwards, (prefix.totals, windows), steps)
+    if alone:
+        whole, rounds = early[-1], (anchor.shape[-1] // BLOCKS_IN_TILE + 1).bit_length()
+        before = _accumulate(Sums(entered, prefix.anchor), whole, None, rounds, False).totals
+        after = _accumulate(Sums(left[:, ::-1], prefix.anchor), whole[::-1], None, rounds, False)
+        windows += jnp.where(early[None], before[:, None], 0)
+        windows += jnp.where(late[None], after.totals[:, None, ::-1], 0)
     return Sums(windows, anchor)
