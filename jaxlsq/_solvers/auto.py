@@ -8,6 +8,8 @@ Between rungs, NOT_CONVERGED marks a problem for the second and ILL_CONDITIONED 
 """
 
 import dataclasses
+import functools
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -15,8 +17,10 @@ from jax import Array
 
 from .._kernels.products import dot
 from .._status import Status
+from . import wide
 from .cholesky import (
     GRAM_ERROR,
+    PROMISE,
     Conditioning,
     Sizes,
     amplification,
@@ -27,10 +31,8 @@ from .cholesky import (
 )
 from .precise import Precise
 from .problem import Estimate, Factor, Problem, Solved, status_where
-from .tiling import map_tiles, repair
+from .tiling import map_problems, map_tiles, repair
 
-# The promise: an error under eps·((PROMISE + 10κ)‖z‖ + 10κ²‖r‖).
-PROMISE = 1000
 # The estimated relative error of each coefficient that the first rung may leave, in eps.
 FIRST_RUNG_ERROR = 2**13
 # The same for the second, whose failure costs far more: nine digits, or three in float32.
@@ -53,33 +55,21 @@ class Auto:
     """The default: as fast as the normal equations where they are safe, and as safe as the SVD."""
 
     def solve(self, problem: Problem) -> Solved:
-        if problem.X.shape[-2] < problem.X.shape[-1] and problem.ridge is None:
-            return Precise(THIRD_RUNG_ERROR).solve(problem)
+        precise = Precise(THIRD_RUNG_ERROR)
+        if wide.suits(problem):
+            factor, estimate = map_problems(wide.solve_by_rows, problem)
+        elif problem.X.shape[-2] < problem.X.shape[-1] and problem.ridge is None:
+            return precise.solve(problem)
+        else:
+            rungs = functools.partial(_first_two_rungs, problem)
+            factor, estimate = map_tiles(rungs, tile_size(problem), problem)
 
-        def first_two_rungs(start: Array, tile: Problem) -> Solved:
-            (factor, conditioning), (estimate, sizes) = _first_rung(tile)
-            flagged = estimate.status == Status.NOT_CONVERGED.value
-            _, estimate = repair(
-                lambda part, state, given: (
-                    None,
-                    _second_rung(part, given[0], (state[1], given[1])),
-                ),
-                problem,
-                (None, estimate),
-                jnp.broadcast_to(flagged, (*tile.batch, flagged.shape[-1])),
-                given=((factor, conditioning), sizes),
-                share=SECOND_RUNG_SHARE,
-                start=start,
-            )
-            return factor, estimate
+        def third_rung(tile: Problem, *_: Any) -> Solved:
+            solved = precise.solve_tile(tile)
+            return solved if factor.root is not None else (solved[0]._replace(root=None), solved[1])
 
-        factor, estimate = map_tiles(first_two_rungs, tile_size(problem), problem)
-        return repair(
-            lambda tile, *_: Precise(THIRD_RUNG_ERROR).solve_tile(tile),
-            problem,
-            (factor, estimate),
-            estimate.status == Status.ILL_CONDITIONED.value,
-        )
+        flagged = estimate.status == Status.ILL_CONDITIONED.value
+        return repair(third_rung, problem, (factor, estimate), flagged)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -92,6 +82,22 @@ class FirstRungs:
     def solve(self, problem: Problem) -> Solved:
         designs, targets = _first_rung(problem)
         return designs[0], _second_rung(problem, designs, targets)
+
+
+def _first_two_rungs(problem: Problem, start: Array, tile: Problem) -> Solved:
+    """The first rung for a tile of `problem`, and the second for those of it that need one."""
+    (factor, conditioning), (estimate, sizes) = _first_rung(tile)
+    flagged = estimate.status == Status.NOT_CONVERGED.value
+    _, estimate = repair(
+        lambda part, state, given: (None, _second_rung(part, given[0], (state[1], given[1]))),
+        problem,
+        (None, estimate),
+        jnp.broadcast_to(flagged, (*tile.batch, flagged.shape[-1])),
+        given=((factor, conditioning), sizes),
+        share=SECOND_RUNG_SHARE,
+        start=start,
+    )
+    return factor, estimate
 
 
 def _first_rung(problem: Problem) -> tuple[Designs, Targets]:

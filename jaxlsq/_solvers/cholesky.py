@@ -40,6 +40,8 @@ FUSED_ROWS = 256
 PRODUCT_ROWS = 2048
 # Rows whose mean is subtracted before summing: enough to land within the spread of the data.
 SHIFT_SAMPLES = 4
+# The promise: an error under eps·((PROMISE + 10κ)‖z‖ + 10κ²‖r‖).
+PROMISE = 1000
 # The error of an entry of the scaled Gram matrix, in eps.
 GRAM_ERROR = 4
 # The arrays of about p × p numbers that one problem keeps alive at once.
@@ -127,6 +129,12 @@ def amplification(problem: Problem, conditioning: Conditioning) -> Array:
     return conditioning.worst[..., None] + math.sqrt(problem.X.shape[-1])
 
 
+def in_range(squares: Array) -> Array:
+    """Whether sums of squares are clear of overflow, and of the digits lost near underflow."""
+    info = jnp.finfo(squares.dtype)
+    return (squares > info.tiny / info.eps**2) & (squares < info.max * info.eps**2)
+
+
 def is_refinable(problem: Problem, conditioning: Conditioning) -> Array:
     """`[..., 1]`: whether the factor has half its digits, so that one Newton step has them all."""
     return GRAM_ERROR * conditioning.worst[..., None] * problem.eps**0.5 <= 1
@@ -198,7 +206,7 @@ def solve_moments(
 ) -> tuple[tuple[Factor, Conditioning], tuple[Estimate, Sizes]]:
     """Solve from the moments of `[X − shift, Y − level]`, with an intercept if there is a shift."""
     G, xy, x = gram.in_blocks(moments)
-    G, yy, side, info = dict(G), moments.yy, len(xy), jnp.finfo(moments.yy.dtype)
+    G, yy, side = dict(G), moments.yy, len(xy)
     p = side * xy[0].shape[-1]
     if ridge is not None:
         ridge = jnp.broadcast_to(jnp.where(ridge < 0, jnp.nan, ridge), (*ridge.shape[:-1], p))
@@ -228,9 +236,6 @@ def solve_moments(
 
     def squared_length(squares: blocks.Vector) -> Array:
         return blocks.inner(map(jnp.multiply, coef, by_target(squares)), coef)
-
-    def in_range(squares: Array) -> Array:
-        return (squares > info.tiny / info.eps**2) & (squares < info.max * info.eps**2)
 
     rss = yy - blocks.inner(whitened, whitened)
     if ridge is not None:

@@ -14,14 +14,18 @@ No `custom_jvp` is used, because `scan` may inline one and silently lose its rul
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
+import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
+from .._kernels.factorisations import inverse_cholesky
 from .._kernels.products import dot, einsum, matvec, nonzero, vecmat
-from .batching import any_in_batch
+from .batching import any_in_batch, batched
 from .krylov import Iterate, Operator, conjugate_gradients, default_steps, length
 from .problem import Drop, Factor, Problem
+from .qr import QR
 from .scaling import common_shift, finite
+from .wide import row_system
 
 # Above this condition number, κ²·eps is more than the thousand eps promised of the values.
 CORRECTED_COND = 32
@@ -162,6 +166,49 @@ def coef_model(design: Design, factor: Factor, coef: Array, failed: Array) -> Ar
 
     delicate = ~(factor.cond <= CORRECTED_COND) & ~failed
     return model + lax.cond(any_in_batch(delicate), correction, lambda: jnp.zeros_like(model))
+
+
+def wide_ridge_model(problem: Problem, design: Design, coef: Array, failed: Array) -> Array:
+    """`coef_model` for a wide ridge problem, which has no p × p factor.
+
+    The n × n form is itself a model, if it reproduces `coef`. If it does not for some problem,
+    or a weight of zero has no square root to differentiate, the factor is made after all.
+    """
+    assert design.ridge is not None
+    A, b, ones = design.X, design.centre(design.y), None
+    root = jnp.ones_like(A[..., 0])
+    if design.w is not None:
+        root = jnp.where(design.w > 0, jnp.sqrt(nonzero(design.w)), 0)
+    if design.shift is not None:
+        A = A - design.column_means()[..., None, :]
+        ones = root / jnp.sqrt(nonzero(dot(root, root)))[..., None]
+    A, ridge = A * root[..., None], jnp.where(design.ridge > 0, design.ridge, 1)
+    W = finite(inverse_cholesky(row_system(*lax.stop_gradient((A, ridge, ones)))))
+
+    def multiply(alpha: Array) -> Array:
+        return matvec(A, vecmat(alpha, A) / ridge) + alpha
+
+    def solve(_: Any, v: Array) -> Array:
+        def project(u: Array) -> Array:
+            return u if fixed is None else u - fixed * dot(fixed, u)[..., None]
+
+        inside = project(v)  # Along `ones` the matrix is the identity; W holds a raised eigenvalue.
+        return jnp.where(failed[..., None], 0, project(matvec(W, vecmat(inside, W))) + (v - inside))
+
+    fixed = lax.stop_gradient(ones)
+    b = jnp.where(failed[..., None], 0, b * root)
+    model = vecmat(lax.custom_linear_solve(multiply, b, solve, symmetric=True), A) / ridge
+    agrees = length(model - coef) <= problem.eps**0.5 * length(coef)
+    agrees &= (design.ridge > 0).all(-1)
+    if problem.weights is not None:
+        agrees &= (problem.weights != 0).all(-1, keepdims=True)
+
+    @jax.checkpoint  # Otherwise reverse mode would set aside a p × p residual on either branch.
+    def by_columns(design: Design) -> Array:
+        factor, _ = batched(QR().solve)(lax.stop_gradient(problem))
+        return coef_model(design, factor, coef, failed)
+
+    return lax.cond(any_in_batch(~(agrees | failed)), by_columns, lambda _: model, design)
 
 
 def _to_least_norm(

@@ -14,7 +14,7 @@ from .auto import Auto
 from .batching import batched
 from .cg import ConjugateGradient
 from .cholesky import Cholesky
-from .derivative import Design, attach, coef_model, sum_of_squares, variation
+from .derivative import Design, attach, coef_model, sum_of_squares, variation, wide_ridge_model
 from .gd import GradientDescent
 from .precise import Precise
 from .problem import Estimate, Factor, Problem, Solved, Trace
@@ -108,7 +108,10 @@ def _differentiable(result: Result, problem: Problem | Design, failed: Array) ->
     else:
         shared = Design.of(problem, factor, result.level, failed)
         design = shared.without_rows(~jnp.isfinite(problem.Y.mT))  # such as NaN under a zero weight
-    coef = coef_model(design, factor, sound(result.coef), failed)
+    if isinstance(problem, Problem) and factor.root is None and factor.cond is not None:
+        coef = wide_ridge_model(problem, design, sound(result.coef), failed)
+    else:
+        coef = coef_model(design, factor, sound(result.coef), failed)
     if isinstance(problem, Problem) and not problem.statistics:
         return result._replace(coef=attach(result.coef, sound(coef)))
     rss = sum_of_squares(design, sound(design.residual(coef)))

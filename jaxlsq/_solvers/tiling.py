@@ -179,7 +179,9 @@ def repair(
             unit = jnp.where(found > 0, unit, unit[0])
         index = unit // blocks
         cell: Any = index
-        whole = size == units == math.prod(problem.batch)  # A small batch is redone as it stands.
+        whole = blocks == 1 and size == math.prod(
+            problem.batch
+        )  # A small batch is redone as it stands.
         part = jax.tree.map(
             lambda a: (
                 _flatten(a, batch)
