@@ -157,6 +157,7 @@ def coef_model(design: Design, factor: Factor, coef: Array, failed: Array) -> Ar
         return model
     deficient = (factor.rank < coef.shape[-1]) & ~failed
 
+    @jax.checkpoint  # Otherwise reverse mode fills arrays as large as X on the idle branch too.
     def correction() -> Array:
         # A second step leaves the function as it is, but cuts a tangent's rounding from κ² to κ.
         change = newton_step(model) if design.has_rows() else jnp.zeros_like(model)
@@ -217,19 +218,19 @@ def _to_least_norm(
     """The d in `d − G v = −coef, G d = 0`, which is zero at the data that were solved."""
     fixed = lax.stop_gradient(design)
 
-    def multiply(pair: tuple[Array, Array]) -> tuple[Array, Array]:
+    # The unknowns are stacked: `custom_linear_solve` fails if only some leaves have tangents.
+    def multiply(pair: Array) -> Array:
         d, v = pair
-        return d - design.gram(v), -design.gram(d)
+        return jnp.stack([d - design.gram(v), -design.gram(d)])
 
-    def solve(_: Any, pair: tuple[Array, Array]) -> tuple[Array, Array]:
+    def solve(_: Any, pair: Array) -> Array:
         f, h = jnp.where(deficient, pair[0], 0), pair[1]
         d = f - inverse(fixed.gram(f) + h)
-        return d, inverse(d - f)
+        return jnp.stack([d, inverse(d - f)])
 
     excess = variation(design.gram(inverse(lax.stop_gradient(coef))) - coef)
-    return lax.custom_linear_solve(
-        multiply, (excess, jnp.zeros_like(excess)), solve, symmetric=True
-    )[0]
+    known = jnp.stack([excess, jnp.zeros_like(excess)])
+    return lax.custom_linear_solve(multiply, known, solve, symmetric=True)[0]
 
 
 def _iterative_inverse(design: Design) -> Callable[[Array], Array]:

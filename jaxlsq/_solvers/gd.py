@@ -154,10 +154,10 @@ class GradientDescent:
                 following = lax.cond(state.active.any(), advance, lambda same: same, state)
                 return following, (state.loss, space.user_params(state.z, frame))
 
-            end, (losses, iterates) = lax.scan(record, first, length=self.max_steps + 1)
+            end, kept = lax.scan(record, first, length=self.max_steps + 1)
             power = 2 * (frame.y + frame.w[..., None])[..., None]
-            losses = times_power_of_two(jnp.moveaxis(losses, 0, -1), power)
-            iterates = jnp.moveaxis(iterates, 0, -2)
+            losses = times_power_of_two(jnp.moveaxis(kept[0], 0, -1), power)
+            iterates = jnp.moveaxis(kept[1], 0, -2)
         else:
             end = lax.while_loop(lambda state: state.active.any(), advance, first)
 
