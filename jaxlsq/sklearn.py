@@ -44,7 +44,8 @@ class _Linear(MultiOutputMixin, RegressorMixin, BaseEstimator):
                 )
         if not isinstance(self.fit_intercept, bool | np.bool_):
             raise TypeError(f"fit_intercept must be True or False, got {self.fit_intercept!r}")
-        X, y = validate_data(self, X, y, dtype=FLOATS, y_numeric=True, multi_output=True)
+        checks = {"dtype": FLOATS, "y_numeric": True, "multi_output": True}
+        X, y = validate_data(self, X, y, skip_check_array=_is_clean(X, y), **checks)
         weights = None if sample_weight is None else _check_weights(sample_weight, X)
         options = {"intercept": self.fit_intercept, "weights": weights, "missing": "flag"}
         return X, y.astype(X.dtype, copy=False), options
@@ -211,6 +212,16 @@ class RidgeCV(_Linear):
         self.coef_, self.intercept_ = best.coef_, best.intercept_
         self.alpha_, self.best_score_ = float(best.alpha), search.best_score_
         return self
+
+
+def _is_clean(X: Any, y: Any) -> bool:
+    """Whether scikit-learn's checks, which cost more than a small fit, would change nothing."""
+    if not all(type(a) is np.ndarray and a.dtype in FLOATS and a.size for a in (X, y)):
+        return False
+    if not (X.ndim == 2 and y.ndim in (1, 2) and len(X) == len(y)):
+        return False
+    with np.errstate(all="ignore"):
+        return bool(np.isfinite(X.sum() + y.sum()))
 
 
 def _check_weights(sample_weight: Any, X: np.ndarray) -> np.ndarray:
