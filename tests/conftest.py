@@ -29,6 +29,7 @@ def pytest_configure(config):
         config.add_cleanup(lambda: shutil.rmtree(folder, ignore_errors=True))
     jax.config.update("jax_compilation_cache_dir", os.environ[CACHE])
     jax.config.update("jax_persistent_cache_min_compile_time_secs", 0.2)
+    config.addinivalue_line("markers", "optimised: about rounding, so compiled as users compile")
 
 
 @pytest.fixture(scope="session")
@@ -47,12 +48,13 @@ def x64():
         yield
 
 
-@pytest.fixture
-def quick_compile():
-    """Skip LLVM's optimiser, which is over half of compiling, in tests that are not about rounding.
+@pytest.fixture(autouse=True)
+def optimisation(request):
+    """Skip LLVM's optimiser, which is over half of compiling, unless a test is marked `optimised`.
 
     XLA's own rewrites still run. Set JAXLSQ_TEST_OPTIMISED=1 to compile as users do throughout.
     """
-    jax.config.update("jax_disable_most_optimizations", "JAXLSQ_TEST_OPTIMISED" not in os.environ)
-    yield
-    jax.config.update("jax_disable_most_optimizations", False)
+    wanted = "JAXLSQ_TEST_OPTIMISED" in os.environ or request.node.get_closest_marker("optimised")
+    if wanted and jax.config.read("jax_disable_most_optimizations"):
+        jax.clear_caches()  # What is held in memory may have been compiled the quick way.
+    jax.config.update("jax_disable_most_optimizations", not wanted)

@@ -10,8 +10,6 @@ import pytest
 from jaxlsq import FitWarning, Status, fit, lstsq
 from tests.planted import N, assert_close, lapack, planted
 
-pytestmark = pytest.mark.usefixtures("quick_compile")
-
 X, y, COEF = planted((N, 2))
 
 

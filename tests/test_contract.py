@@ -15,7 +15,6 @@ every_method = pytest.mark.parametrize("method", METHODS)
 both_dtypes = pytest.mark.parametrize("dtype", DTYPES)
 
 
-@pytest.mark.usefixtures("quick_compile")
 class TestVariants(chex.TestCase):
     @chex.variants(with_jit=True, without_jit=True)
     @parameterized.product(method=METHODS, dtype=DTYPES)
@@ -97,7 +96,6 @@ def test_bad_problems_leave_their_neighbours_alone(method, dtype):
     assert_close(f.params[7:], expected[7:], method)
 
 
-@pytest.mark.usefixtures("quick_compile")
 @every_method
 def test_gradient_through_scan_and_vmap(method):
     """With u = (XᵀX)⁻¹·1, Σcoef has gradient X·u in y and r·uᵀ − X·u·coefᵀ in X."""

@@ -8,7 +8,7 @@ from jax.flatten_util import ravel_pytree
 
 from jaxlsq import Status, fit, lstsq
 
-pytestmark = pytest.mark.usefixtures("x64", "quick_compile")
+pytestmark = pytest.mark.usefixtures("x64")
 
 
 def normal(*shapes):

@@ -12,8 +12,6 @@ from statsmodels.stats import diagnostic, outliers_influence, stattools
 
 from jaxlsq import GradientDescent, diagnose, fit, lstsq, ols, plot
 
-pytestmark = pytest.mark.usefixtures("quick_compile")
-
 N = 30
 RNG = np.random.default_rng(0)
 X = RNG.normal(size=(N, 3)) @ [[1, 1, 0], [0, 1, 1], [0, 0, 1]] + 2

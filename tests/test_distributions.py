@@ -10,8 +10,6 @@ from scipy import stats
 from jaxlsq import adjust_pvalues
 from jaxlsq._statistics.distributions import log_f_tail, log_t_tail, t_quantile
 
-pytestmark = pytest.mark.usefixtures("quick_compile")
-
 DF = np.array([1, 2, 3, 7.5, 30, 120, 1e4, 2e6])[:, None]
 T = np.array([1e-8, 0.3, 1, 1.2, 2, 2.6, 2.7, 4, 6, 12, 37])
 

@@ -8,8 +8,6 @@ import re
 import jax
 import pytest
 
-pytestmark = pytest.mark.usefixtures("quick_compile")
-
 ROOT = pathlib.Path(__file__).parent.parent
 FLAGS = doctest.ELLIPSIS | doctest.NORMALIZE_WHITESPACE
 

@@ -13,8 +13,6 @@ import jaxlsq
 from jaxlsq import Status
 from jaxlsq._kernels.selection import middle_values
 
-pytestmark = pytest.mark.usefixtures("quick_compile")
-
 STACKLOSS = sm.datasets.stackloss.load()
 NORMS = {"huber": sm.robust.norms.HuberT(), "bisquare": sm.robust.norms.TukeyBiweight()}
 TRUE = np.array([1.0, 2.0, -3.0, 0.5])

@@ -18,8 +18,6 @@ from scipy import stats
 from jaxlsq import Cluster, fit, ols
 from jaxlsq._host.arrays import as_array
 
-pytestmark = pytest.mark.usefixtures("quick_compile")
-
 N = 30
 RNG = np.random.default_rng(0)
 DATA = {name: RNG.uniform(1, 3, N).tolist() for name in ("a", "b", "c", "y", "z", "w")}

@@ -7,8 +7,6 @@ import pytest
 
 from jaxlsq import check_gradient, rss, rss_gradient
 
-pytestmark = pytest.mark.usefixtures("quick_compile")
-
 rng = np.random.default_rng(0)
 X, y, POINTS = rng.normal(size=(40, 3)), rng.normal(size=40), rng.normal(size=(6, 3))
 

@@ -6,8 +6,6 @@ import pytest
 from jaxlsq import ConjugateGradient, FitWarning, GradientDescent, Status, lstsq
 from tests.planted import assert_close, planted
 
-pytestmark = pytest.mark.usefixtures("quick_compile")
-
 X, y, COEF = planted((16, 2))
 STEPS = 200
 # Plain descent on the RSS converges exactly when the step is under 1/σ₁².

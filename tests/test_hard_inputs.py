@@ -13,7 +13,6 @@ from tests.planted import BATCH, ITERATIVE
 
 pytestmark = [
     pytest.mark.filterwarnings("ignore::jaxlsq.FitWarning"),
-    pytest.mark.usefixtures("quick_compile"),
 ]
 
 a, b, x = np.array([1.0, 2, 3, 4]), np.array([0.0, 1, 1, 0]), np.arange(4.0)

@@ -12,8 +12,6 @@ from scipy import stats
 
 from jaxlsq import HAC, Cluster, FitWarning, fit
 
-pytestmark = pytest.mark.usefixtures("quick_compile")
-
 N = 30
 RNG = np.random.default_rng(0)
 X = RNG.normal(size=(N, 3)) + np.array([0, 5, -2])

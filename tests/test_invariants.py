@@ -10,7 +10,6 @@ from jaxlsq import Status, fit, lstsq
 
 pytestmark = [
     pytest.mark.filterwarnings("ignore::jaxlsq.FitWarning"),
-    pytest.mark.usefixtures("quick_compile"),
 ]
 
 P = 2

@@ -10,7 +10,6 @@ from benchmarks.accuracy import nist
 from jaxlsq import Cluster, Status, fit
 
 
-@pytest.mark.usefixtures("quick_compile")
 def test_petersen(reference):
     panel = pd.read_csv(reference / "real" / "PetersenCL.csv")
     published = [

@@ -58,7 +58,6 @@ def test_nist_goodness_of_fit(reference, name):
     np.testing.assert_allclose(f.rss, data.rss, rtol=share, atol=1e-15 * data.y @ data.y)
 
 
-@pytest.mark.usefixtures("quick_compile")
 @pytest.mark.filterwarnings("ignore::jaxlsq.FitWarning")
 @pytest.mark.parametrize("method", ITERATIVE)
 @pytest.mark.parametrize("name", ["Longley", "Filip"])

@@ -13,7 +13,6 @@ import jaxlsq
 from jaxlsq import Status
 
 pytestmark = [
-    pytest.mark.usefixtures("quick_compile"),
     pytest.mark.filterwarnings("ignore::jaxlsq.FitWarning"),
 ]
 

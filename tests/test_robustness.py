@@ -11,8 +11,6 @@ import pytest
 from jaxlsq import Status, fit, lstsq
 from tests.planted import N, assert_close, lapack, planted
 
-pytestmark = pytest.mark.usefixtures("quick_compile")
-
 quiet = pytest.mark.filterwarnings("ignore::jaxlsq.FitWarning")
 both_kinds = pytest.mark.parametrize("xp", [np, jnp], ids=["numpy", "jax"])
 X, y, COEF = planted((N, 2))

@@ -14,8 +14,6 @@ from sklearn.utils.estimator_checks import check_estimator
 
 import jaxlsq.sklearn
 
-pytestmark = pytest.mark.usefixtures("quick_compile")
-
 NAMES = jaxlsq.sklearn.__all__
 RNG = np.random.default_rng(0)
 X, WEIGHTS = RNG.normal(size=(30, 3)), RNG.integers(0, 4, 30)

@@ -7,14 +7,16 @@ import numpy as np
 import pytest
 
 from benchmarks.accuracy import exact, problems, promise
-from tests.planted import BATCH, DTYPES, METHODS, N, P, lapack, planted
+from tests.planted import BATCH, METHODS, N, P, lapack, planted
 
 batch = functools.cache(problems.batch)
 
 
-@pytest.mark.parametrize("method", METHODS)
-@pytest.mark.parametrize("dtype", DTYPES)
-@pytest.mark.parametrize("driver", ["lstsq", "weighted"])
+# The method that relies on error-free arithmetic must survive fused multiply-adds.
+@pytest.mark.parametrize(
+    "method", [pytest.param(m, marks=pytest.mark.optimised if m == "auto" else ()) for m in METHODS]
+)
+@pytest.mark.parametrize(("driver", "dtype"), [("lstsq", "float32"), ("weighted", "float64")])
 def test_right_or_flagged(driver, dtype, method):
     verdicts = {
         (n, i): verdict

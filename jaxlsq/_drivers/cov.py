@@ -42,7 +42,7 @@ def check_cov(cov: Any, data: Data, layout: Layout, **given: Any) -> tuple[Kind,
         codes: AnyArray = _device_codes(*ways)
         bounds = (max(n, 1),) * codes.shape[-1]
     else:
-        ways = np.broadcast_arrays(*map(_host_codes, cov.groups))
+        ways = list(np.broadcast_arrays(*map(_host_codes, cov.groups)))
         if len(ways) == 2:
             pairs = ways[0].astype(np.int64) * (ways[1].max(initial=0) + 1) + ways[1]
             ways = [*ways, _host_codes(pairs)]

@@ -67,7 +67,7 @@ def read(X: Any, y: Any, weights: Any = None, ridge: Any = None) -> tuple[Data, 
     if device:
         row_axes = (-2 if X.ndim > 1 else -1, -2 if several_targets else -1, None, None, None)
         named = zip(Data._fields, data, row_axes, strict=True)
-        data = Data(*(a if a is None else narrow(name, a, dtype, axis) for name, a, axis in named))
+        data = Data._make(a if a is None else narrow(k, a, dtype, axis) for k, a, axis in named)
     return data, Layout(batch, several_targets, dtype, device)
 
 
@@ -118,4 +118,8 @@ def targets_have_gaps(data: Data, layout: Layout) -> bool:
         return isinstance(data.y, jax.Array) or bool(np.isnan(data.y).any())
     if math.prod(problem.design_batch) == math.prod(layout.batch) * problem.Y.shape[-1]:
         return True
-    return data.y.dtype.kind not in "biu" and data.y.size > 0 and bool(np.isnan(data.y.min()))
+    return (
+        data.y.dtype.kind not in "biu"
+        and data.y.size > 0
+        and bool(np.isnan(np.min(np.asarray(data.y))))
+    )

@@ -50,7 +50,7 @@ def working_dtype(arrays: Iterable[AnyArray], device: bool) -> np.dtype:
     double = not inexact or any(d.itemsize >= (16 if d.kind == "c" else 8) for d in inexact)
     if not device:  # Beside floats, JAX narrows integers and NumPy keeps them whole.
         double |= any(dtype.kind in "iu" for dtype in dtypes)
-    dtype = np.dtype([[np.float32, np.complex64], [np.float64, np.complex128]][double][is_complex])
+    dtype = np.dtype([["float32", "complex64"], ["float64", "complex128"]][double][is_complex])
     return np.dtype(jax.dtypes.canonicalize_dtype(dtype)) if device else dtype
 
 

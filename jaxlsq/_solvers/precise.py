@@ -85,7 +85,11 @@ def _refine(
         if ridge is not None:
             gradient = gradient.plus(state.coef.times(-ridge[..., None, :]))
         if factor.shift is None or factor.offset is None or factor.unit is None:
-            mean, unit, lift = jnp.zeros_like(reach), 1.0, jnp.zeros_like(state.rss)
+            mean, unit, lift = (
+                jnp.zeros_like(reach),
+                jnp.ones_like(kappa),
+                jnp.zeros_like(state.rss),
+            )
         else:
             shift, offset = factor.shift[..., None, :], factor.offset[..., None, :]
             for centre in (shift, offset):

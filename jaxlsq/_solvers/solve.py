@@ -1,7 +1,7 @@
 """The one entry to the solvers: it batches, differentiates and reports failure."""
 
 import math
-from typing import NamedTuple, Protocol
+from typing import Any, NamedTuple, Protocol
 
 import jax
 import jax.numpy as jnp
@@ -141,9 +141,8 @@ def _differentiable(result: Result, problem: Problem | Design, failed: Array) ->
         return attach(jnp.broadcast_to(value, shape), jnp.broadcast_to(model, shape))
 
     factor = factor._replace(**{k: attached(factor, k, m) for k, m in factor_models.items()})
-    return result._replace(
-        factor=factor, **{k: attached(result, k, sound(m)) for k, m in models.items()}
-    )  # type: ignore[arg-type]
+    fields: dict[str, Any] = {k: attached(result, k, sound(m)) for k, m in models.items()}
+    return result._replace(factor=factor, **fields)
 
 
 def _solve_none(problem: Problem, method: Method) -> Result:

@@ -73,14 +73,18 @@ def solve_by_rows(problem: Problem) -> Solved:
     else:
         residual, root = jnp.sqrt(dot(alpha, alpha)), None
         # Some combination of the n + 1 longest columns is zero but for its penalty.
-        least = lax.top_k(stretch, n + 1)[0][..., n] * jnp.maximum(rows.max(-1) / stretch.max(-1), 1)
+        least = lax.top_k(stretch, n + 1)[0][..., n] * jnp.maximum(
+            rows.max(-1) / stretch.max(-1), 1
+        )
         cond = jnp.sqrt(least)
         trace = (jnp.square(column_scale(jnp.sqrt(squares), mean)) / metric).max(-1)
         allowed += 10 * least[..., None] * jnp.sqrt(dot(alpha, b))
 
     sound = in_range(rows).all(-1) & in_range(squares).all(-1)
     sound &= surely_full_rank(trace, p, problem.cutoff) & (GRAM_ERROR * worst * eps**0.5 <= 1)
-    done = sound[..., None] & in_range(total * total) & (error <= jnp.minimum(allowed, z / eps**0.5))
+    done = (
+        sound[..., None] & in_range(total * total) & (error <= jnp.minimum(allowed, z / eps**0.5))
+    )
     status = status_where(
         (ridge is None, Status.RANK_DEFICIENT),
         (~done, Status.ILL_CONDITIONED),

@@ -125,8 +125,11 @@ def diagnostics(
         defined = ordinary & (added > 0) & (df > 0) & (explained + rest > 0)
         statistic = only(rest > 0, explained / nonzero(rest) * df / nonzero(added), np.inf)
         fields = only(defined, statistic), only(ordinary, added), only(defined, df)
+        statistic, df_num, df_denom = (xp.broadcast_to(a, size.shape) for a in fields)
         return FTest(
-            *(xp.broadcast_to(a, size.shape) for a in fields),
+            statistic,
+            df_num,
+            df_denom,
             most,
             fit._several_targets,
             fit._labels,

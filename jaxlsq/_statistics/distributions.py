@@ -92,7 +92,7 @@ def _log_beta_tail(z: Values, a: Values, b: Values, most: int) -> Values:
     ):
         if (at := np.flatnonzero(side)).size:
             parts = (np.broadcast_to(v, z.shape).ravel()[at] if v.ndim else v for v in (z, *shared))
-            result.ravel()[at] = tail(*parts, depth)  # type: ignore[call-arg]
+            result.ravel()[at] = tail(*parts, depth)  # type: ignore[call-arg, arg-type]
     return result
 
 

@@ -93,7 +93,8 @@ def svd(A: Values) -> tuple[Values, Values, Values]:
     """The thin SVD, with no derivative. Entries that are not finite count as zero."""
     A = constant(finite(A))
     if on_device(A):
-        return factorisations.svd(A) if A.size else jax.numpy.linalg.svd(A, full_matrices=False)
+        U, s, Vt = factorisations.svd(A) if A.size else jax.numpy.linalg.svd(A, False)
+        return U, s, Vt
     return np.linalg.svd(A, full_matrices=False)
 
 
