@@ -141,7 +141,7 @@ class _Compute:
 
         errors = jnp.square(path.loo), jnp.square(path.gcv)
         arrays = penalty, grid.penalties, *errors, grid.df, path.intercept, path.coef
-        return RidgePath(fit, *map(for_user, arrays), criterion=self.criterion)  # type: ignore[misc]
+        return RidgePath(fit, *map(for_user, arrays), criterion=self.criterion)  # type: ignore[misc,arg-type]
 
 
 def _best(penalties: Array, errors: Array) -> Array:

@@ -59,6 +59,13 @@ def fused_vecmat(u: Array, A: Array) -> Array:
     return jnp.stack(sums([A[..., j] * u for j in range(A.shape[-1])]), -1)
 
 
+def transposable_vecmat(u: Array, A: Array) -> Array:
+    """`vecmat`, in a form whose reverse-mode derivative stores no broadcast as large as A."""
+    if is_shared(A, u) or A.shape[-1] > FUSED_COLUMNS:
+        return einsum("...n,...np->...p", u, A)
+    return jnp.stack([(column * u).sum(-1) for column in _unstack(A, -1)], -1)
+
+
 def dot(u: Array, v: Array, axis: int = -1) -> Array:
     """The inner product along `axis`. A short one is unrolled, to fuse with its neighbours."""
     if not 0 < u.shape[axis] == v.shape[axis] <= FUSED_COLUMNS:

@@ -19,7 +19,7 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from .._kernels.factorisations import inverse_cholesky
-from .._kernels.products import dot, einsum, matvec, nonzero, vecmat
+from .._kernels.products import dot, einsum, matvec, nonzero, transposable_vecmat, vecmat
 from .batching import any_in_batch, batched
 from .krylov import Iterate, Operator, conjugate_gradients, default_steps, length
 from .problem import Drop, Factor, Problem
@@ -114,7 +114,9 @@ class Design(NamedTuple):
 
     def gram(self, v: Array) -> Array:
         """`G v`."""
-        return vecmat(self.weigh(self.centre(matvec(self.X, v))), self.X) + self.penalise(v)
+        return transposable_vecmat(
+            self.weigh(self.centre(matvec(self.X, v))), self.X
+        ) + self.penalise(v)
 
     def column_means(self) -> Array:
         w = jnp.ones_like(self.X[..., 0]) if self.w is None else self.w
@@ -131,42 +133,47 @@ class Design(NamedTuple):
         return gram + einsum("...pi,...pj->...ij", root * self.ridge[..., None], root)
 
 
-def coef_model(design: Design, factor: Factor, coef: Array, failed: Array) -> Array:
-    """The coefficients as a function of the data, equal to `coef` at the data that were solved."""
-    if factor.root is None:
-        inverse = _iterative_inverse(lax.stop_gradient(design))
-    else:
-        root = finite(factor.root)
+def coef_model(describe: Callable[[], Design], factor: Factor, coef: Array, failed: Array) -> Array:
+    """The coefficients as a function of the data, equal to `coef` at the data that were solved.
 
-        def inverse(v: Array) -> Array:
-            return matvec(root, vecmat(v, root))
+    Each branch calls `describe` for itself, so that the cleaned copy of X is never stored.
+    """
 
-    def masked(keep: Array) -> Callable[[Array], Array]:
-        keep = keep[..., None]
-        return lambda v: jnp.where(keep, inverse(jnp.where(keep, v, 0)), 0)
+    def inverse(design: Design, keep: Array) -> Callable[[Array], Array]:
+        apply = _iterative_inverse(lax.stop_gradient(design)) if root is None else by_root
+        return lambda v: jnp.where(keep[..., None], apply(jnp.where(keep[..., None], v, 0)), 0)
 
-    def newton_step(start: Array) -> Array:
-        g = vecmat(design.weigh(design.residual(start)), design.X) - design.penalise(start)
-        g = variation(jnp.where(failed[..., None], 0, g))
-        return lax.custom_linear_solve(
-            design.gram, g, lambda _, v: masked(~failed)(v), symmetric=True
+    def by_root(v: Array) -> Array:
+        assert root is not None
+        return matvec(finite(root), vecmat(v, finite(root)))
+
+    def newton_step(design: Design, start: Array) -> Array:
+        g = transposable_vecmat(design.weigh(design.residual(start)), design.X)
+        g -= design.penalise(start)
+        g, solve = variation(jnp.where(failed[..., None], 0, g)), inverse(design, ~failed)
+        return start + lax.custom_linear_solve(
+            design.gram, g, lambda _, v: solve(v), symmetric=True
         )
 
-    model = coef + newton_step(coef)
-    if factor.root is None or factor.cond is None:
-        return model
-    deficient = (factor.rank < coef.shape[-1]) & ~failed
+    def plain() -> Array:
+        return newton_step(describe(), coef)
 
-    @jax.checkpoint  # Otherwise reverse mode fills arrays as large as X on the idle branch too.
-    def correction() -> Array:
+    def careful() -> Array:
+        design, deficient = describe(), (factor.rank < coef.shape[-1]) & ~failed
+        model = newton_step(design, coef)
         # A second step leaves the function as it is, but cuts a tangent's rounding from κ² to κ.
-        change = newton_step(model) if design.has_rows() else jnp.zeros_like(model)
-        return change + _to_least_norm(
-            design, masked(deficient), model + change, deficient[..., None]
+        if design.has_rows():
+            model = newton_step(design, model)
+        return model + _to_least_norm(
+            design, inverse(design, deficient), model, deficient[..., None]
         )
 
+    root = factor.root
+    if root is None or factor.cond is None:
+        return plain()
     delicate = ~(factor.cond <= CORRECTED_COND) & ~failed
-    return model + lax.cond(any_in_batch(delicate), correction, lambda: jnp.zeros_like(model))
+    # Without checkpoints, reverse mode fills arrays as large as X for the idle branch too.
+    return lax.cond(any_in_batch(delicate), jax.checkpoint(careful), jax.checkpoint(plain))
 
 
 def wide_ridge_model(problem: Problem, design: Design, coef: Array, failed: Array) -> Array:
@@ -207,7 +214,7 @@ def wide_ridge_model(problem: Problem, design: Design, coef: Array, failed: Arra
     @jax.checkpoint  # Otherwise reverse mode would set aside a p × p residual on either branch.
     def by_columns(design: Design) -> Array:
         factor, _ = batched(QR().solve)(lax.stop_gradient(problem))
-        return coef_model(design, factor, coef, failed)
+        return coef_model(lambda: design, factor, coef, failed)
 
     return lax.cond(any_in_batch(~(agrees | failed)), by_columns, lambda _: model, design)
 

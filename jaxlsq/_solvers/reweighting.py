@@ -182,7 +182,8 @@ class Reweighting:
         )
 
         coef, shift, rise = estimate.coef[..., 0, :], state.line.shift, jnp.zeros_like(scale)
-        if estimate.level is not None:
+        if estimate.level is not None and factor.shift is not None and shift is not None:
+            assert factor.offset is not None
             shift = jnp.where(first[..., None], factor.shift, shift)
             rise = estimate.level[..., 0] + dot((shift - factor.shift) - factor.offset, coef)
         stride = jnp.where(first, 1, jnp.full_like(rise, RELAXATION))
@@ -229,7 +230,7 @@ def _correction(problem: Problem, repairs: bool) -> Solved:
     def by_qr(tile: Problem, *_: object) -> Solved:
         factor, estimate = QR().solve(tile)
         assert factor.root is not None
-        *_, p, m = factor.root.shape
+        p, m = factor.root.shape[-2:]
         root = jnp.pad(factor.root, [(0, 0)] * (factor.root.ndim - 1) + [(0, p - m)])
         return factor._replace(root=root), estimate
 

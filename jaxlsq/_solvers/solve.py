@@ -102,16 +102,19 @@ def _differentiable(result: Result, problem: Problem | Design, failed: Array) ->
     def sound(a: Array) -> Array:
         return jnp.where(jnp.expand_dims(failed, range(failed.ndim, a.ndim)), 0, a)
 
-    factor = result.factor
-    if isinstance(problem, Design):
-        shared = design = problem
-    else:
+    def describe() -> tuple[Design, Design]:
+        """The data as all targets share them, and as each target sees them."""
+        if isinstance(problem, Design):
+            return problem, problem
         shared = Design.of(problem, factor, result.level, failed)
-        design = shared.without_rows(~jnp.isfinite(problem.Y.mT))  # such as NaN under a zero weight
+        return shared, shared.without_rows(~jnp.isfinite(problem.Y.mT))  # NaN under a zero weight
+
+    factor = result.factor
+    shared, design = describe()
     if isinstance(problem, Problem) and factor.root is None and factor.cond is not None:
         coef = wide_ridge_model(problem, design, sound(result.coef), failed)
     else:
-        coef = coef_model(design, factor, sound(result.coef), failed)
+        coef = coef_model(lambda: describe()[1], factor, sound(result.coef), failed)
     if isinstance(problem, Problem) and not problem.statistics:
         return result._replace(coef=attach(result.coef, sound(coef)))
     rss = sum_of_squares(design, sound(design.residual(coef)))

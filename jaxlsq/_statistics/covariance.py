@@ -16,6 +16,7 @@ from jax import Array, lax
 from .._kernels.doubled import exponent, times_power_of_two
 from .._kernels.products import dot, einsum, matvec, nonzero
 from .._solvers.batching import targets_apart
+from .._solvers.derivative import attach
 from .._solvers.problem import Factor, Problem
 from .._solvers.scaling import finite
 from .._solvers.solve import Result
@@ -197,11 +198,20 @@ def sum_log_weights(problem: Problem) -> Array:
     assert w is not None
     w = jnp.where((w > 0) & (w < jnp.inf), w, 1)
     # A logarithm for each row would cost as much as the fit, so mantissas are multiplied first.
-    n, power = w.shape[-1], exponent(lax.stop_gradient(w))
-    padding = [(0, 0)] * (w.ndim - 1) + [(0, -n % PRODUCT_BLOCK)]
-    mantissas = jnp.pad(times_power_of_two(w, -power), padding, constant_values=1)
-    blocks = mantissas.reshape(*w.shape[:-1], -(-n // PRODUCT_BLOCK), PRODUCT_BLOCK)
-    return jnp.log(blocks.prod(-1)).sum(-1) + math.log(2) * power.astype(w.dtype).sum(-1)
+    count = max(-(-w.shape[-1] // PRODUCT_BLOCK), 1)
+    size = -(-w.shape[-1] // count)
+    padding = [(0, 0)] * (w.ndim - 1) + [(0, count * size - w.shape[-1])]
+    blocks = jnp.pad(lax.stop_gradient(w), padding, constant_values=1)
+    blocks = blocks.reshape(*w.shape[:-1], count, size)
+    power = exponent(blocks)
+    product, power = lax.reduce(
+        (times_power_of_two(blocks, -power), power),
+        (jnp.ones((), w.dtype), jnp.zeros((), power.dtype)),
+        lambda a, b: (a[0] * b[0], a[1] + b[1]),
+        (w.ndim,),
+    )
+    total = (jnp.log(product) + math.log(2) * power.astype(w.dtype)).sum(-1)
+    return attach(total, jnp.log(w).sum(-1))
 
 
 def whitened_rows(

@@ -29,7 +29,7 @@ DERIVATIVE_ORDER = 3
 
 
 @jax.tree_util.register_dataclass
-@dataclasses.dataclass(frozen=True, repr=False, eq=False)
+@dataclasses.dataclass(frozen=True, repr=False, eq=False, kw_only=True)
 class RobustFit(Fit):
     """A batch of M-estimates. `rss` and `r2` count each row by its final weight.
 
