@@ -18,6 +18,14 @@ def textbook(step):
     return GradientDescent(step=step, start=np.array(START), max_steps=STEPS, **options)
 
 
+def test_the_default_step_converges_wherever_the_top_eigenvector_points():
+    """Among so many, some top eigenvectors are nearly orthogonal to any fixed starting vector."""
+    designs = np.random.default_rng(0).standard_normal((200_000, 32, 3))
+    solution = lstsq(designs, designs @ [1.0, -2.0, 3.0], method="gd")
+    assert (solution.status == Status.OK).all()
+    np.testing.assert_allclose(solution.coef - [1, -2, 3], 0, atol=1e-7)
+
+
 def test_the_textbook_version_takes_the_textbook_steps():
     step = 0.5 * CRITICAL_STEP
     solution = lstsq(X, y, method=textbook(step))

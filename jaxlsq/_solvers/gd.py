@@ -25,8 +25,8 @@ from .problem import Problem, Solved, Trace, status_where
 from .scaling import Frame, survey
 from .tiling import map_blocks
 
-# Power iterations for the largest eigenvalue. The margin, with the third that momentum forgives,
-# covers any start that is not orthogonal to its eigenvector to five digits.
+# Power iterations for the largest eigenvalue, and the margin on it. They can miss it from an
+# unlucky start, so the descent also shortens its step if it meets a greater curvature.
 POWER_STEPS, STEP_MARGIN = 16, 1.1
 # A loss that has grown by this factor is not coming back.
 DIVERGENCE = 1e3
@@ -38,6 +38,7 @@ class _State(NamedTuple):
     z: Array  # where the gradient is taken
     anchor: Array  # the last point that a gradient step reached
     run: Array  # steps since momentum last restarted
+    brake: Array  # what the step is divided by
     loss: Array
     gradient: Array
     disagreement: Array
@@ -126,7 +127,7 @@ class GradientDescent:
             return state._replace(active=state.active & going & (state.steps < self.max_steps))
 
         def advance(state: _State) -> _State:
-            anchor = state.z - rate * state.gradient
+            anchor = state.z - rate * state.gradient / state.brake[..., None]
             move = anchor - state.anchor
             uphill = dot(state.gradient, move) > 0
             run = jnp.where(uphill | (not self.momentum), 0, state.run + 1)
@@ -135,7 +136,12 @@ class GradientDescent:
             loss, gradient, gap = evaluate(z)
             steps = state.steps + state.active.astype(jnp.int32)
             gap = jnp.maximum(gap, state.disagreement)
-            return review(_State(z, anchor, run, loss, gradient, gap, steps, state.active))
+            brake, change = state.brake, z - state.z
+            if self.step is None:
+                curvature = dot(gradient - state.gradient, change)
+                curvature /= nonzero(dot(change / nonzero(rate), change))
+                brake = jnp.where(curvature > brake, STEP_MARGIN * curvature, brake)
+            return review(_State(z, anchor, run, brake, loss, gradient, gap, steps, state.active))
 
         z = jnp.zeros_like(operator.adjoint(b) + zero)
         if self.start is not None:
@@ -145,7 +151,8 @@ class GradientDescent:
         loss, gradient, gap = evaluate(z)
         ceiling = loss + problem.eps * dot(b, b)
         steps, active = jnp.zeros(loss.shape, jnp.int32), jnp.ones(loss.shape, bool)
-        first = review(_State(z, z, jnp.zeros_like(loss), loss, gradient, gap, steps, active))
+        run, brake = jnp.zeros_like(loss), jnp.ones_like(loss)
+        first = review(_State(z, z, run, brake, loss, gradient, gap, steps, active))
 
         losses = iterates = None
         if self.history:
