@@ -19,7 +19,7 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from .._kernels.factorisations import inverse_cholesky
-from .._kernels.products import dot, einsum, matvec, nonzero, transposable_vecmat, vecmat
+from .._kernels.products import dot, einsum, matvec, nonzero, vecmat
 from .batching import any_in_batch, batched
 from .krylov import Iterate, Operator, conjugate_gradients, default_steps, length
 from .problem import Drop, Factor, Problem
@@ -68,7 +68,10 @@ class Design(NamedTuple):
     level: Array | None  # [...]
 
     @classmethod
-    def of(cls, problem: Problem, factor: Factor, level: Array | None, failed: Array) -> "Design":
+    def of(
+        cls, problem: Problem, factor: Factor, level: Array | None, failed: Array, clean: bool
+    ) -> "Design":
+        """The design of `problem`, where `clean` promises that no problem has `failed`."""
         X, y = problem.X[..., None, :, :], problem.Y.mT
         w, ridge = (
             None if a is None else a[..., None, :] for a in (problem.weights, problem.ridge)
@@ -83,7 +86,9 @@ class Design(NamedTuple):
             shift = common_shift(jnp.where(failed[..., None], 0, shift), X.shape[:-2])
             level = jnp.where(failed, 0, level)
             X, y = X - shift[..., None, :], y - level[..., None]
-        return cls(finite(X), finite(y), w, None if ridge is None else finite(ridge), shift, level)
+        if w is not None or not clean:
+            X, y = finite(X), finite(y)
+        return cls(X, y, w, None if ridge is None else finite(ridge), shift, level)
 
     def without_rows(self, bad: Array) -> "Design":
         return self if self.w is None else self._replace(w=jnp.where(bad, 0, self.w))
@@ -106,17 +111,22 @@ class Design(NamedTuple):
     def centre(self, u: Array) -> Array:
         return u if self.shift is None else u - self.mean(u)[..., None]
 
+    # Unlike `matvec` and `vecmat`, these store no broadcast as large as X in reverse mode.
+    def forward(self, v: Array) -> Array:
+        return einsum("...np,...p->...n", self.X, v)
+
+    def adjoint(self, u: Array) -> Array:
+        return einsum("...n,...np->...p", self.weigh(u), self.X)
+
     def residual(self, coef: Array) -> Array:
-        return self.centre(self.y - matvec(self.X, coef))
+        return self.centre(self.y - self.forward(coef))
 
     def penalise(self, v: Array) -> Array | float:
         return 0.0 if self.ridge is None else self.ridge * v
 
     def gram(self, v: Array) -> Array:
         """`G v`."""
-        return transposable_vecmat(
-            self.weigh(self.centre(matvec(self.X, v))), self.X
-        ) + self.penalise(v)
+        return self.adjoint(self.centre(self.forward(v))) + self.penalise(v)
 
     def column_means(self) -> Array:
         w = jnp.ones_like(self.X[..., 0]) if self.w is None else self.w
@@ -133,10 +143,12 @@ class Design(NamedTuple):
         return gram + einsum("...pi,...pj->...ij", root * self.ridge[..., None], root)
 
 
-def coef_model(describe: Callable[[], Design], factor: Factor, coef: Array, failed: Array) -> Array:
+def coef_model(
+    describe: Callable[[bool], Design], factor: Factor, coef: Array, failed: Array
+) -> Array:
     """The coefficients as a function of the data, equal to `coef` at the data that were solved.
 
-    Each branch calls `describe` for itself, so that the cleaned copy of X is never stored.
+    Each branch calls `describe(clean)` for itself, so that the cleaned copy of X is never stored.
     """
 
     def inverse(design: Design, keep: Array) -> Callable[[Array], Array]:
@@ -148,18 +160,18 @@ def coef_model(describe: Callable[[], Design], factor: Factor, coef: Array, fail
         return matvec(finite(root), vecmat(v, finite(root)))
 
     def newton_step(design: Design, start: Array) -> Array:
-        g = transposable_vecmat(design.weigh(design.residual(start)), design.X)
-        g -= design.penalise(start)
-        g, solve = variation(jnp.where(failed[..., None], 0, g)), inverse(design, ~failed)
+        g = design.adjoint(design.residual(start)) - design.penalise(start)
+        g = attach(jnp.zeros_like(start), jnp.where(failed[..., None], 0, g))
+        solve = inverse(design, ~failed)
         return start + lax.custom_linear_solve(
             design.gram, g, lambda _, v: solve(v), symmetric=True
         )
 
     def plain() -> Array:
-        return newton_step(describe(), coef)
+        return newton_step(describe(True), coef)
 
     def careful() -> Array:
-        design, deficient = describe(), (factor.rank < coef.shape[-1]) & ~failed
+        design, deficient = describe(False), (factor.rank < coef.shape[-1]) & ~failed
         model = newton_step(design, coef)
         # A second step leaves the function as it is, but cuts a tangent's rounding from κ² to κ.
         if design.has_rows():
@@ -170,8 +182,8 @@ def coef_model(describe: Callable[[], Design], factor: Factor, coef: Array, fail
 
     root = factor.root
     if root is None or factor.cond is None:
-        return plain()
-    delicate = ~(factor.cond <= CORRECTED_COND) & ~failed
+        return newton_step(describe(False), coef)
+    delicate = ~(factor.cond <= CORRECTED_COND) | failed
     # Without checkpoints, reverse mode fills arrays as large as X for the idle branch too.
     return lax.cond(any_in_batch(delicate), jax.checkpoint(careful), jax.checkpoint(plain))
 
@@ -214,7 +226,7 @@ def wide_ridge_model(problem: Problem, design: Design, coef: Array, failed: Arra
     @jax.checkpoint  # Otherwise reverse mode would set aside a p × p residual on either branch.
     def by_columns(design: Design) -> Array:
         factor, _ = batched(QR().solve)(lax.stop_gradient(problem))
-        return coef_model(lambda: design, factor, coef, failed)
+        return coef_model(lambda _: design, factor, coef, failed)
 
     return lax.cond(any_in_batch(~(agrees | failed)), by_columns, lambda _: model, design)
 

@@ -8,7 +8,7 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from .._kernels.factorisations import identity_like, inverse_cholesky
-from .._kernels.products import dot, matmul, matvec, nonzero
+from .._kernels.products import dot, matmul, nonzero
 from .._status import Status
 from .auto import Auto
 from .batching import batched
@@ -102,19 +102,19 @@ def _differentiable(result: Result, problem: Problem | Design, failed: Array) ->
     def sound(a: Array) -> Array:
         return jnp.where(jnp.expand_dims(failed, range(failed.ndim, a.ndim)), 0, a)
 
-    def describe() -> tuple[Design, Design]:
+    def describe(clean: bool) -> tuple[Design, Design]:
         """The data as all targets share them, and as each target sees them."""
         if isinstance(problem, Design):
             return problem, problem
-        shared = Design.of(problem, factor, result.level, failed)
+        shared = Design.of(problem, factor, result.level, failed, clean)
         return shared, shared.without_rows(~jnp.isfinite(problem.Y.mT))  # NaN under a zero weight
 
     factor = result.factor
-    shared, design = describe()
+    shared, design = describe(False)
     if isinstance(problem, Problem) and factor.root is None and factor.cond is not None:
         coef = wide_ridge_model(problem, design, sound(result.coef), failed)
     else:
-        coef = coef_model(lambda: describe()[1], factor, sound(result.coef), failed)
+        coef = coef_model(lambda clean: describe(clean)[1], factor, sound(result.coef), failed)
     if isinstance(problem, Problem) and not problem.statistics:
         return result._replace(coef=attach(result.coef, sound(coef)))
     rss = sum_of_squares(design, sound(design.residual(coef)))
@@ -128,7 +128,7 @@ def _differentiable(result: Result, problem: Problem | Design, failed: Array) ->
     # Each is attached alone, so that a derivative of one does not compute the others.
     factor_models = {}
     if design.shift is not None:
-        height = design.mean(design.y - matvec(design.X, coef))
+        height = design.mean(design.y - design.forward(coef))
         models |= {"level": design.mean(design.y), "intercept": height - dot(design.shift, coef)}
         factor_models["offset"] = shared.column_means()
         if shared.w is not None:
