@@ -7,7 +7,7 @@ from .._host.arguments import read
 from .._host.labels import NO_LABELS, Labels
 from .._solvers.problem import Problem
 from .._solvers.solve import Method, solve
-from .._statistics.covariance import Kind, sandwich, sum_log_weights
+from .._statistics.covariance import Kind, Sandwich, sandwich, sum_log_weights
 from .._statistics.fit import Fit
 from . import options
 from .cov import CovOption, check_cov
@@ -59,6 +59,7 @@ def fit(
         data,
         layout,
         options.check_method(method),
+        reads_rows=isinstance(kind, Sandwich),
         intercept=options.check_flag("intercept", intercept),
         drop=options.check_missing(missing, data, layout),
         min_obs=options.check_min_obs(min_obs),

@@ -40,7 +40,8 @@ def lstsq(X: Any, y: Any, *, method: MethodOption = "auto", rcond: float | None 
         raise ValueError(
             f"X must have shape [..., n, p], got {data.X.shape}; for one column, pass X[:, None]"
         )
-    return dispatch(_compute, data, layout, check_method(method), rcond=check_rcond(rcond))
+    solver, rcond = check_method(method), check_rcond(rcond)
+    return dispatch(_compute, data, layout, solver, reads_rows=False, rcond=rcond)
 
 
 def _compute(problem: Problem, method: Method, several: bool, differentiable: bool) -> Solution:

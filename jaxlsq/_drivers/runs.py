@@ -13,7 +13,8 @@ import numpy as np
 
 from .._host import staging
 from .._host.arguments import Layout
-from .._host.pieces import Collector, check_output, map_pieces
+from .._host.pieces import Collector, check_output
+from .._host.threads import map_pieces
 from .._solvers.derivative import Design
 from .._solvers.problem import Problem, Solved
 from .._solvers.solve import Method, conclude, with_blank_feature, without_blank_feature

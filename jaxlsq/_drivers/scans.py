@@ -14,8 +14,9 @@ from jax import Array, lax
 from .._host import staging, windows
 from .._host.arguments import Layout
 from .._host.arrays import namespace
-from .._host.pieces import Collector, map_pieces, padded
+from .._host.pieces import Collector, padded
 from .._host.series import Series
+from .._host.threads import host_call, map_pieces
 from .._kernels import blocks
 from .._kernels.doubled import Doubled
 from .._solvers import sums
@@ -136,7 +137,7 @@ def on_host(
         staged = staged.replace(
             ridge=np.resize(staged.ridge, (len(staged.X), staged.ridge.shape[1]))
         )
-    with staging.host_call():
+    with host_call():
         staged = jax.device_put(staged)
     _scan(compute, staged, plan, series, min_obs, out)
 
@@ -165,14 +166,15 @@ def _scan(
 ) -> None:
     """Put the first rung's fit of every window in `out`."""
     steps = plan.steps
-    with staging.host_call():
+    with host_call():
         handed = None if plan.whole else _hand_over(staged, steps, plan.rounds)
         tiles = steps, jax.tree.map(np.asarray, handed)
     count = min(TILES_PER_CALL, len(steps.enter))
     size = steps.enter[:count].size
 
     def fit_piece(piece: int) -> None:
-        first, stop = plan.step_of_row.searchsorted(np.int32([piece * size, (piece + 1) * size]))
+        bounds = np.array([piece, piece + 1], np.int32) * size
+        first, stop = plan.step_of_row.searchsorted(bounds)
         if first == stop:
             return
         own = jax.tree.map(lambda a: a[piece * count : (piece + 1) * count], tiles)
@@ -225,7 +227,7 @@ def _climb(
     """Fit the windows that end at the positions `hard` by QR, from the tree."""
     start, stop = np.zeros((2, len(table.X)), np.int32)
     start[hard], stop[hard] = series.start[hard], hard + 1
-    with staging.host_call():
+    with host_call():
         tree = _grow(table, _clock(series.clock, table.X.dtype, len(start)), start, stop)
     logs = out.whole._log_weights
 

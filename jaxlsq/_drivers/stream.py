@@ -14,7 +14,8 @@ from .._host import staging
 from .._host.arguments import read
 from .._host.arrays import as_array
 from .._host.labels import Labels
-from .._host.pieces import map_pieces, padded
+from .._host.pieces import padded
+from .._host.threads import host_call, map_pieces
 from .._host.warning import warn_unless_ok
 from .._solvers.problem import DEFAULT_RCOND_IN_EPS, Problem
 from .._solvers.tiling import TILE_BYTES
@@ -149,7 +150,7 @@ class RowSummary:
     ) -> Fit:
         """The `Fit` of these rows. The options are those of `fit`, and cost no further pass."""
         always_svd, settings = _check(intercept, ridge, cov, min_obs, method, rcond)
-        with staging.host_call():
+        with host_call():
             total = functools.reduce(_merge, (part for _, part in sorted(self._parts.items())))
         *batch, k = total.nobs.shape
         dtypes = self._dtypes or {DOUBLE}
@@ -166,7 +167,7 @@ class RowSummary:
             layout.problem(data, **settings),
         )
         compute = ComputeFit(cov, weighted=self._log_weights is not None)
-        with staging.host_call():
+        with host_call():
             result = _solve(compute, always_svd, total, problem, self._log_weights)
             result = jax.tree.map(np.array, result)
 
@@ -219,7 +220,7 @@ def _summarise(problem: Problem, weighted: bool) -> tuple[Triangle, jax.Array | 
 def _carry(parts: dict[int, Triangle], level: int, part: Triangle) -> None:
     """Add `part` as one adds a binary digit."""
     while level in parts:
-        with staging.host_call():
+        with host_call():
             part, level = jax.tree.map(np.array, _merge(parts.pop(level), part)), level + 1
     parts[level] = part
 

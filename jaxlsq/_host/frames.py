@@ -139,9 +139,8 @@ def factorise(name: str, labels: Any) -> tuple[np.ndarray, np.ndarray]:
         values = (series if present.all() else series.filter(~series.is_null())).to_numpy()
     else:
         values = np.asarray(labels)
-        present = (
-            np.not_equal(values, None) if values.dtype == object else np.full(values.shape, True)
-        )  # type: ignore[call-overload]
+        may_hold_none = values.dtype == object
+        present = values != np.array(None) if may_hold_none else np.full(values.shape, True)
         values = values[present]
     if not (known := values == values).all():  # NaN and NaT
         present[present], values = known, values[known]

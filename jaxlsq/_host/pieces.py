@@ -1,41 +1,20 @@
 """Solve a large job on NumPy arrays piece by piece, and put the results together."""
 
-import concurrent.futures
 import math
 import os
 import pathlib
 import threading
-from collections.abc import Callable, Sequence
 from typing import Any, Generic, TypeVar
 
 import jax
 import numpy as np
 
 from .._solvers.problem import Problem
-from .staging import aligned_zeros, host_call
+from .staging import aligned_zeros
 
 T = TypeVar("T")
-R = TypeVar("R")
 
-# A piece is mostly one core's work, and past this many the copying saturates the memory.
-MAX_THREADS = 8
 CGROUP_LIMIT = pathlib.Path("/sys/fs/cgroup/memory.max")
-
-
-def map_pieces(function: Callable[[T], R], pieces: Sequence[T]) -> list[R]:
-    """`function` of each piece, in several threads, each of which computes as `host_call` does."""
-    device = jax.config.jax_default_device
-
-    def run(piece: T) -> R:
-        with host_call(), jax.default_device(device):
-            return function(piece)
-
-    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
-    threads = min(len(pieces), cores or 1, MAX_THREADS)
-    if threads <= 1:
-        return list(map(run, pieces))
-    with concurrent.futures.ThreadPoolExecutor(threads) as pool:
-        return list(pool.map(run, pieces))
 
 
 def padded(problem: Problem, rows: int, dtype: np.dtype) -> Problem:

@@ -1,37 +1,39 @@
 """Run a compiled solver on NumPy arrays, and bring its results back.
 
 JAX copies any buffer that is not aligned to 64 bytes, which large NumPy arrays are not, and fresh
-memory costs more than the fit. So a batch passes through two reused aligned buffers, a slice at a
-time, and the next slice is copied while the last is solved.
+memory costs more than the fit. So large data pass a slice at a time through one reused aligned
+buffer for each thread.
 """
 
-import contextlib
+import dataclasses
+import functools
 import math
-from collections.abc import Callable, Iterator
+import threading
+from collections.abc import Callable, Sequence
 from typing import Any, TypeVar
 
 import jax
+import jax.numpy as jnp
 import numpy as np
+from jax import Array
 
-from .._solvers.problem import Problem
+from .._kernels.doubled import Doubled
+from .._solvers.problem import Problem, static
+from .threads import deal, host_call, map_pieces
 
 T = TypeVar("T")
 
 ALIGNMENT = 64
-# Two slices fit the last-level cache.
-SLICE_BYTES = 8 * 2**20
+# A slice is about one of the solvers' tiles, so that they need not copy it again.
+SLICE_BYTES = 4 * 2**20
+# Data of up to this many slices are copied whole.
+WHOLE_SLICES = 2
 # Under this size, compiling matters more than computing.
 SMALL_BYTES = 256 * 2**10
 # Row counts are rounded up, so that new ones reuse compiled code: small work to a power of two of
 # at least MIN_ROWS, and other work by at most one part in ROW_STEPS.
 MIN_ROWS, ROW_STEPS = 16, 16
-
-
-@contextlib.contextmanager
-def host_call() -> Iterator[None]:
-    """Compute now and in float64, even inside a caller's `jit` and with `jax_enable_x64` off."""
-    with jax.enable_x64(True), jax.core.eval_context(), jax.debug_nans(False):
-        yield
+ROW_ARRAYS = ("X", "Y", "weights", "clusters")
 
 
 def is_small(problem: Problem) -> bool:
@@ -49,54 +51,151 @@ def padded_rows(n: int, small: bool) -> int:
 
 
 def run(function: Callable[[Problem], T], problem: Problem, dtype: np.dtype, count_rows: bool) -> T:
-    """`function(problem)` for a problem of NumPy arrays, with NumPy results.
+    """`function(problem)`, compiled, for a problem of NumPy arrays and with NumPy results.
 
-    Every result must have the batch's leading axes. Rows of zeros are added, and given zero weight
-    if the function will `count_rows`.
+    The function must be hashable, and every result must have the batch's leading axes. Rows of
+    zeros are added, and given zero weight if the function will `count_rows`.
     """
     batch, (n, p), small = problem.batch, problem.X.shape[-2:], is_small(problem)
     rows = n if n < p > MIN_ROWS else padded_rows(n, small)  # Wide problems are solved by rows.
+    arrays = {name: getattr(problem, name) for name in (*ROW_ARRAYS, "ridge")}
     if count_rows and problem.weights is None and (small or rows > n):
-        problem = problem.replace(weights=np.ones((*(1,) * len(batch), n), dtype))
+        arrays["weights"] = np.ones((*(1,) * len(batch), n), dtype)
+    arrays = {name: a for name, a in arrays.items() if a is not None}
 
+    def stage(name: str, source: np.ndarray) -> np.ndarray:
+        shape = list(source.shape)
+        if name != "ridge":
+            shape[len(batch)] = rows
+        return _fill(aligned_zeros(shape, source.dtype if name == "clusters" else dtype), source)
+
+    sliced = {name: a for name, a in arrays.items() if batch and len(a) > 1}
     length = batch[0] if batch else 1
-    arrays = (problem.X, problem.Y, problem.weights, problem.ridge)
-    varying = sum(a.size for a in arrays if a is not None and batch and len(a) > 1)
-    size = max(2, SLICE_BYTES * length // max(varying * dtype.itemsize, 1))
-    with host_call():
-        if length <= size:
-            stage = _Stage(problem, rows, length, dtype)
-            return jax.tree.map(lambda a: np.array(a)[()], function(stage.load(0)))
-        return _run_slices(function, [_Stage(problem, rows, size, dtype) for _ in range(2)], length)
+    size = SLICE_BYTES * length // max(sum(a.size for a in sliced.values()) * dtype.itemsize, 1)
+    if length <= WHOLE_SLICES * (size := max(size, 2)):
+        problem = problem.replace(**{name: stage(name, a) for name, a in arrays.items()})
+        with host_call():
+            if small:
+                return _packed(function, problem).unpack()
+            return jax.tree.map(lambda a: np.array(a)[()], _compiled(function, problem))
+
+    shared = {name: stage(name, a) for name, a in arrays.items() if name not in sliced}
+    whole: Any = None
+    lock = threading.Lock()
+
+    def blank(part: Array) -> np.ndarray:
+        """A result of length 1 is shared by the batch."""
+        return np.empty((1 if len(part) == 1 else length, *part.shape[1:]), part.dtype)
+
+    def solve(starts: Sequence[int]) -> None:
+        nonlocal whole
+        buffers = {name: stage(name, a[:size]) for name, a in sliced.items()}
+        for start in starts:
+            # The last slice goes back over the one before, but stores only what is new.
+            first = min(start, length - size)
+            for name, buffer in buffers.items():
+                _fill(buffer, sliced[name][first : first + size])
+            parts = _compiled(function, problem.replace(**shared, **buffers))
+            with lock:
+                whole = jax.tree.map(blank, parts) if whole is None else whole
+            for into, part in zip(jax.tree.leaves(whole), jax.tree.leaves(parts), strict=True):
+                if len(into) > 1:
+                    into[start : start + size] = np.asarray(part)[start - first :]
+                elif start == 0:
+                    into[:] = part
+
+    map_pieces(solve, deal(range(0, length, size)))
+    return whole
 
 
-class _Stage:
-    """Aligned buffers for `size` entries of the first batch axis, padded to `rows` rows."""
+def sum_slices(
+    function: Callable[..., T], problem: Problem, dtype: np.dtype, height: int, *constants: Any
+) -> T:
+    """The sum of `function(rows, *constants)` over slices of `height` rows of one NumPy problem.
 
-    def __init__(self, problem: Problem, rows: int, size: int, dtype: np.dtype) -> None:
-        self.problem, self.size, self.axis = problem, size, problem.X.ndim - 2
-        self.buffers: dict[str, np.ndarray] = {}
-        self.sliced: list[str] = []
-        for name in ("X", "Y", "weights", "ridge", "clusters"):
-            if (source := getattr(problem, name)) is None:
-                continue
-            shape = list(source.shape)
-            if name != "ridge":
-                shape[self.axis] = rows
-            if self.axis and len(source) > 1:
-                shape[0] = size
-                self.sliced.append(name)
-            self.buffers[name] = aligned_zeros(shape, source.dtype if name == "clusters" else dtype)
-            if name not in self.sliced:
-                self._fill(name, source)
+    The last slice is filled up with rows of weight zero.
+    """
+    n, axis = problem.X.shape[-2], problem.X.ndim - 2
+    arrays = {name: a for name in ROW_ARRAYS if (a := getattr(problem, name)) is not None}
+    constants = jax.device_put(constants)
 
-    def _fill(self, name: str, source: np.ndarray) -> None:
-        self.buffers[name][tuple(map(slice, source.shape))] = source
+    def rows(a: np.ndarray, start: int) -> np.ndarray:
+        return a[(slice(None),) * axis + (slice(start, start + height),)]
 
-    def load(self, start: int) -> Problem:
-        for name in self.sliced:
-            self._fill(name, getattr(self.problem, name)[start : start + self.size])
-        return self.problem.replace(**self.buffers)
+    def add_up(starts: Sequence[int]) -> list[Doubled]:
+        buffers = {k: aligned_zeros(list(rows(a, 0).shape), dtype) for k, a in arrays.items()}
+        total = None
+        for start in starts:
+            for name, buffer in buffers.items():
+                _fill(buffer, rows(arrays[name], start))
+            if start + height > n:
+                given = buffers.get("weights", np.ones((*(1,) * axis, height), dtype))
+                given[..., n - start :] = 0
+                buffers["weights"] = given
+            part = problem.replace(ridge=None, **buffers)
+            # Waiting frees the buffers for the next slice.
+            total = jax.block_until_ready(_add(total, _compiled(function, part, *constants)))
+        return total  # type: ignore[return-value]
+
+    return _total(map_pieces(add_up, deal(range(0, n, height))))
+
+
+def _is_doubled(node: Any) -> bool:
+    return isinstance(node, Doubled)
+
+
+@functools.partial(jax.jit, donate_argnums=0)
+def _add(total: Any, part: Any) -> Any:
+    part = jax.tree.map(Doubled.of, part)
+    return part if total is None else jax.tree.map(Doubled.plus, total, part, is_leaf=_is_doubled)
+
+
+@jax.jit
+def _total(parts: list[Any]) -> Any:
+    def add(*terms: Doubled) -> Array:
+        return functools.reduce(Doubled.plus, terms).rounded()
+
+    return jax.tree.map(add, *parts, is_leaf=_is_doubled)
+
+
+@functools.partial(jax.jit, static_argnums=0)
+def _compiled(function: Callable[..., T], *arguments: Any) -> T:
+    return function(*arguments)
+
+
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass(frozen=True)
+class _Packed:
+    """A pytree in one array for each dtype, since fetching a small array costs more than a fit."""
+
+    arrays: list[Array]
+    structure: Any = static()  # noqa: RUF009
+    places: tuple[tuple[int, int, int, tuple[int, ...]], ...] = static()  # array, span, shape
+
+    def unpack(self) -> Any:
+        arrays = list(map(np.array, self.arrays))
+        return self.structure.unflatten(
+            arrays[i][start:stop].reshape(shape) if shape else arrays[i][start]
+            for i, start, stop, shape in self.places
+        )
+
+
+@functools.partial(jax.jit, static_argnums=0)
+def _packed(function: Callable[[Problem], Any], problem: Problem) -> _Packed:
+    leaves, structure = jax.tree.flatten(function(problem))
+    groups: dict[np.dtype, list[Array]] = {}
+    places = []
+    for leaf in leaves:
+        group = groups.setdefault(leaf.dtype, [])
+        start = sum(map(len, group))
+        places.append((list(groups).index(leaf.dtype), start, start + leaf.size, leaf.shape))
+        group.append(leaf.ravel())
+    return _Packed(list(map(jnp.concatenate, groups.values())), structure, tuple(places))
+
+
+def _fill(buffer: np.ndarray, source: np.ndarray) -> np.ndarray:
+    buffer[tuple(map(slice, source.shape))] = source
+    return buffer
 
 
 def aligned_zeros(shape: list[int], dtype: np.dtype) -> np.ndarray:
@@ -107,26 +206,3 @@ def aligned_zeros(shape: list[int], dtype: np.dtype) -> np.ndarray:
     raw = np.zeros(size + ALIGNMENT, np.uint8)
     start = -raw.ctypes.data % ALIGNMENT
     return raw[start : start + size].view(dtype).reshape(shape)
-
-
-def _run_slices(function: Callable[[Problem], T], stages: list[_Stage], length: int) -> T:
-    size = stages[0].size
-    starts = [min(start, length - size) for start in range(0, length, size)]
-    whole: Any = None
-
-    def collect(start: int, part: T) -> None:
-        nonlocal whole
-        if whole is None:  # A result of length 1 is shared by the batch.
-            whole = jax.tree.map(
-                lambda a: np.empty((1 if len(a) == 1 else length, *a.shape[1:]), a.dtype), part
-            )
-        for into, values in zip(jax.tree.leaves(whole), jax.tree.leaves(part), strict=True):
-            into[slice(None) if len(into) == 1 else slice(start, start + size)] = values
-
-    running = starts[0], function(stages[0].load(0))
-    for turn, start in enumerate(starts[1:], 1):
-        following = start, function(stages[turn % 2].load(start))
-        collect(*running)  # This waits, so the other stage is free for the next turn.
-        running = following
-    collect(*running)
-    return whole

@@ -35,7 +35,7 @@ class FitWarning(RuntimeWarning):
 
 def warn_unless_ok(status: np.ndarray, intercept: bool, trace: Trace | None = None) -> None:
     """Count the problems that are not OK, and say what to do about each kind."""
-    if not status.any():
+    if not np.count_nonzero(status):
         return
     advice = dict(ADVICE)
     if intercept:

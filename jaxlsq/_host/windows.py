@@ -74,8 +74,8 @@ def plan(
         decay = Decay(between(np.roll(now, 1), now), None, None)
         if leave is not None:
             decay = Decay(decay.step, between(ticks[leave], origin), between(origin, now))  # type: ignore[arg-type]
-    block = np.arange(len(first), dtype=np.int32).repeat(lengths)
-    steps = Steps(enter, leave, begins, block, decay)  # type: ignore[arg-type]
+    numbers = np.arange(len(first), dtype=np.int32).repeat(lengths)
+    steps = Steps(enter, leave, begins, numbers, decay)  # type: ignore[arg-type]
     steps = jax.tree.map(lambda a: a.reshape(tiles, width, LANE), steps)
     rounds = (longest // LANE + 1).bit_length()
     return Plan(steps, first, start[first], step_of_row, rounds, bool(whole))

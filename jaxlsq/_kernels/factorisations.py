@@ -9,9 +9,14 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
+from .products import FUSED_COLUMNS
+
 # Before this release a batched LAPACK call blocks a CPU pool thread while it waits for the others,
 # so that two calls at once can deadlock. Calls on single matrices do not use the pool.
 SAFE_BATCHED_LAPACK = (0, 12)
+# For so many matrices of so few columns, loops across the batch beat a call to LAPACK for each.
+# Older releases of XLA do not vectorise them.
+ACROSS_BATCH, ACROSS_COLUMNS = 64, 24 if jax.__version_info__ >= (0, 12) else 0
 
 
 def _lapack(routine: Callable[..., Any]) -> Callable[..., Any]:
@@ -41,7 +46,28 @@ def identity_like(A: Array) -> Array:
 
 def inverse_cholesky(G: Array) -> Array:
     """The upper triangle W with `W Wᵀ = G⁻¹`; not finite unless G is positive definite."""
-    return 1 / jnp.sqrt(G) if G.shape[-1] == 1 else _inverse_cholesky(G)
+    if G.shape[-1] == 1:
+        return 1 / jnp.sqrt(G)
+    if G.shape[-1] > ACROSS_COLUMNS or math.prod(G.shape[:-2]) < ACROSS_BATCH:
+        return _inverse_cholesky(G)
+    return lax.platform_dependent(G, cpu=_inverse_cholesky_across, default=_inverse_cholesky)
+
+
+def _inverse_cholesky_across(G: Array) -> Array:
+    """Eliminate in place with the batch on the last axis, leaving D and `L⁻¹` of `G = L D Lᵀ`."""
+    p = G.shape[-1]
+    index = jnp.arange(p, dtype=jnp.int32)[:, None]
+
+    def eliminate(A: Array, k: Array) -> tuple[Array, None]:
+        row = lax.optimization_barrier(lax.dynamic_index_in_dim(A, k, 0, False))
+        share = jnp.where(index > k, row, 0) / lax.dynamic_index_in_dim(row, k, 0)
+        kept = ((index != k)[None] | (index <= k)[:, None]).astype(A.dtype)
+        kept, row = lax.optimization_barrier((kept, jnp.where(index == k, 1, row)))
+        return A * kept - share[:, None] * row[None], None
+
+    A, _ = lax.scan(eliminate, jnp.moveaxis(G.reshape(-1, p, p), 0, -1), index[:-1, 0])
+    L = jnp.where(index[None] < index[:, None], A, (index[None] == index[:, None]).astype(A.dtype))
+    return (L / jnp.sqrt(A.reshape(p * p, -1)[:: p + 1, None])).T.reshape(G.shape)
 
 
 @_lapack
@@ -55,7 +81,8 @@ def _inverse_cholesky(G: Array) -> Array:
 @_lapack
 def triangle(A: Array) -> Array:
     """R of the Householder QR of `A` `[..., n, p]`, with `min(n, p)` rows."""
-    return jnp.linalg.qr(A, mode="r")
+    # Without the barrier, XLA brings the whole input behind a tile into LAPACK's column order.
+    return jnp.linalg.qr(lax.optimization_barrier(A.ravel()).reshape(A.shape), mode="r")
 
 
 @_lapack
@@ -65,9 +92,19 @@ def qr(A: Array) -> tuple[Array, Array]:
     return Q, R
 
 
-@_lapack
 def solve_upper(R: Array, B: Array) -> Array:
     """`R⁻¹ B` by back substitution."""
+    if max(B.shape[-2:]) > FUSED_COLUMNS or math.prod(R.shape[:-2]) < ACROSS_BATCH:
+        return _solve_upper(R, B)
+    rows: dict[int, Array] = {}
+    for i in reversed(range(R.shape[-1])):
+        known = sum(R[..., i, j, None] * row for j, row in rows.items())
+        rows[i] = (B[..., i, :] - known) / R[..., i, i, None]
+    return jnp.stack([rows[i] for i in sorted(rows)], -2)
+
+
+@_lapack
+def _solve_upper(R: Array, B: Array) -> Array:
     return lax.linalg.triangular_solve(R, B, left_side=True, lower=False)
 
 

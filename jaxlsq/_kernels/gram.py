@@ -4,7 +4,7 @@ import math
 from typing import NamedTuple
 
 import jax.numpy as jnp
-from jax import Array
+from jax import Array, lax
 
 from .blocks import Upper, Vector, cut, cut_upper, is_unrolled, join
 from .products import FUSED_COLUMNS, SUMS_PER_PASS, einsum, fused_vecmat, matmul, sums
@@ -13,6 +13,8 @@ from .products import FUSED_COLUMNS, SUMS_PER_PASS, einsum, fused_vecmat, matmul
 FUSED_ROWS = 4096
 # The pairwise products of a shared X are tabulated if they hold at most this many numbers a row.
 MAX_TABLE_WIDTH = 4096
+# From this many columns on, the arithmetic that symmetry saves outweighs the copy that it needs.
+SYMMETRIC_COLUMNS = 192
 
 
 class Moments(NamedTuple):
@@ -54,12 +56,35 @@ def moments(X: Array, Y: Array, w: Array | None, first: bool) -> Moments:
     root = jnp.ones_like(X[..., 0]) if w is None else jnp.sqrt(w)
     if w is not None:
         X, Y = X * root[..., None], Y * root[..., None]
-    xx = einsum("...ni,...nj->...ij", X, X)
-    xy = fused_vecmat(Y.mT, X[..., None, :, :])
-    yy = jnp.square(Y).sum(-2)
+    X = lax.optimization_barrier(X)  # One copy serves every product.
+    xx, yy = _column_gram(X), jnp.square(Y).sum(-2)
     if not first:
-        return Moments(xx, xy, yy, None, None, None)
-    return Moments(xx, xy, yy, fused_vecmat(root, X), fused_vecmat(root, Y), (root * root).sum(-1))
+        return Moments(xx, _cross(X, Y), yy, None, None, None)
+    if Y.shape[-1] == 1 and Y.shape[:-2] == root.shape[:-1]:  # Two vectors cost no more than one.
+        xy, x = jnp.split(matmul(jnp.stack([Y[..., 0], root], -2), X), 2, -2)
+        x = x.squeeze(-2)
+    else:
+        xy, x = _cross(X, Y), fused_vecmat(root, X)
+    return Moments(xx, xy, yy, x, fused_vecmat(root, Y), (root * root).sum(-1))
+
+
+def _cross(X: Array, Y: Array) -> Array:
+    """`YᵀX`, by a product that transposes whichever has fewer columns."""
+    if Y.shape[-1] <= X.shape[-1]:
+        return fused_vecmat(Y.mT, X[..., None, :, :])
+    return lax.optimization_barrier(matmul(X.mT, Y)).mT
+
+
+def _column_gram(X: Array) -> Array:
+    """`XᵀX`. Given enough columns, one quarter of it is copied from another and not computed."""
+    if X.shape[-1] < SYMMETRIC_COLUMNS:
+        return einsum("...ni,...nj->...ij", X, X)
+    left, right = jnp.split(X, [X.shape[-1] // 32 * 16], -1)
+    a, b, c = (
+        einsum("...ni,...nj->...ij", *pair)
+        for pair in ((left, left), (left, right), (right, right))
+    )
+    return jnp.block([[a, b], [b.mT, c]])
 
 
 def _fused_moments(X: Array, y: Array, w: Array | None, first: bool) -> Moments:

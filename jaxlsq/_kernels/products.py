@@ -12,6 +12,8 @@ from jax import Array, lax
 SUMS_PER_PASS = 15
 # Up to this many columns, fused loops beat a library's matrix product.
 FUSED_COLUMNS = 8
+# A sum of up to this many products is faster written out than as a reduction.
+UNROLLED_TERMS = 16
 
 # Anything lower lets a GPU round float32 operands to ten bits.
 einsum = functools.partial(jnp.einsum, precision=lax.Precision.HIGHEST)
@@ -53,22 +55,17 @@ def vecmat(u: Array, A: Array) -> Array:
 
 
 def fused_vecmat(u: Array, A: Array) -> Array:
-    """`vecmat`, faster on few columns, for code that is never differentiated."""
-    if is_shared(A, u) or A.shape[-1] > FUSED_COLUMNS:
+    """`vecmat`, in its fastest form, for code that is never differentiated."""
+    if is_shared(A, u):
         return vecmat(u, A)
+    if A.shape[-1] > SUMS_PER_PASS:  # XLA's product of two rows is faster than its product of one.
+        return matmul(jnp.stack([u, u], -2), A)[..., 0, :]
     return jnp.stack(sums([A[..., j] * u for j in range(A.shape[-1])]), -1)
-
-
-def transposable_vecmat(u: Array, A: Array) -> Array:
-    """`vecmat`, in a form whose reverse-mode derivative stores no broadcast as large as A."""
-    if is_shared(A, u) or A.shape[-1] > FUSED_COLUMNS:
-        return einsum("...n,...np->...p", u, A)
-    return jnp.stack([(column * u).sum(-1) for column in _unstack(A, -1)], -1)
 
 
 def dot(u: Array, v: Array, axis: int = -1) -> Array:
     """The inner product along `axis`. A short one is unrolled, to fuse with its neighbours."""
-    if not 0 < u.shape[axis] == v.shape[axis] <= FUSED_COLUMNS:
+    if not 0 < u.shape[axis] == v.shape[axis] <= UNROLLED_TERMS:
         return (u * v).sum(axis)
     return functools.reduce(operator.add, map(operator.mul, _unstack(u, axis), _unstack(v, axis)))
 

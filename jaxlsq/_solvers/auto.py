@@ -25,8 +25,9 @@ from .cholesky import (
     Sizes,
     amplification,
     is_refinable,
-    newton_step,
+    residual_sums,
     solve_normal_equations,
+    take_step,
     tile_size,
 )
 from .precise import Precise
@@ -131,8 +132,15 @@ def judge(problem: Problem, designs: Designs, targets: Targets) -> tuple[Designs
 
 
 def _second_rung(problem: Problem, designs: Designs, targets: Targets) -> Estimate:
+    return judge_step(problem, designs, targets, residual_sums(problem, designs[0], targets[0]))
+
+
+def judge_step(
+    problem: Problem, designs: Designs, targets: Targets, residuals: tuple[Array, ...]
+) -> Estimate:
+    """Take the second rung's step, and mark where it falls short. It reads no row of `problem`."""
     (factor, conditioning), (before, sizes) = designs, targets
-    estimate = newton_step(problem, factor, before)
+    estimate = take_step(problem.ridge, factor, before, residuals)
     worst, eps = conditioning.worst[..., None], problem.eps
     tolerance = SECOND_RUNG_ERROR[problem.X.dtype.itemsize] / eps
     noise = sizes.terms + jnp.sqrt(worst) * estimate.residual

@@ -46,7 +46,7 @@ PROMISE = 1000
 GRAM_ERROR = 4
 # The arrays of about p × p numbers that one problem keeps alive at once.
 WORKSPACE_MATRICES = 2
-# A workspace of this many tiles is still recycled by the allocator.
+# The workspace of fused loops is still recycled by the allocator at this many tiles.
 UNTILED_TILES = 8
 
 
@@ -117,9 +117,9 @@ def tile_size(problem: Problem) -> int:
     in_place = n <= FUSED_ROWS if gram.is_fused(X, Y) else n <= PRODUCT_ROWS and not altered
     if in_place and gram.is_one_pass(X, Y, problem.intercept):
         return budget // workspace
-    # Cutting tiles copies X, which is worth avoiding if the whole workspace is small beside it.
+    # Cutting tiles copies X, which is worth avoiding if the whole workspace is small.
     count = math.prod(problem.batch)
-    if in_place and count * workspace <= max(count * data // 4, UNTILED_TILES * budget):
+    if in_place and count * workspace <= budget * (UNTILED_TILES if gram.is_fused(X, Y) else 1):
         return count
     return budget // (workspace + data)
 
@@ -150,20 +150,27 @@ def solve_normal_equations(
 def sum_moments(problem: Problem) -> tuple[gram.Moments, Array | None, Array | None, Array]:
     """The moments of `[X − shift, Y − level]`, then the shift, the level and the row count."""
     data = problem.replace(ridge=None)  # Penalties alone do not multiply the passes.
-    block = FUSED_ROWS if gram.is_fused(data.X, data.Y) else PRODUCT_ROWS
-    shift, level = _sample_means(data) if problem.intercept else (None, None)
+    shift, level = sample_means(data) if problem.intercept else (None, None)
     if gram.is_tabulated(data.X, data.design_batch):
         shift = None if shift is None else common_shift(shift, data.X.shape[:-2])
         moments, nobs = sum_rows(_tabulated_moments, data, shift, level, block=PRODUCT_ROWS)
     else:
-        moments, nobs = sum_rows(_moments, data, shift, level, block=block)
+        moments, nobs = shifted_moments(data, shift, level)
     return moments, shift, level, nobs
 
 
-def _sample_means(problem: Problem) -> tuple[Array, Array]:
+def shifted_moments(
+    problem: Problem, shift: Array | None, level: Array | None
+) -> tuple[gram.Moments, Array]:
+    """The moments of `[X − shift, Y − level]`, and the row count. Both add up over rows."""
+    block = FUSED_ROWS if gram.is_fused(problem.X, problem.Y) else PRODUCT_ROWS
+    return sum_rows(_moments, problem, shift, level, block=block)
+
+
+def sample_means(problem: Problem, count: int = SHIFT_SAMPLES) -> tuple[Array, Array]:
     """Rough means of X and Y. A poor choice costs a repair, never accuracy."""
     n = problem.X.shape[-2]
-    samples = min(n, SHIFT_SAMPLES)
+    samples = min(n, count)
     picked = slice(n // samples // 2, None, n // samples)
     weights = None if problem.weights is None else problem.weights[..., picked]
     X, Y, w = problem.replace(
@@ -282,6 +289,11 @@ def solve_moments(
 
 def newton_step(problem: Problem, factor: Factor, estimate: Estimate) -> Estimate:
     """Refine once from the true residuals, in working precision and with the same factor."""
+    return take_step(problem.ridge, factor, estimate, residual_sums(problem, factor, estimate))
+
+
+def residual_sums(problem: Problem, factor: Factor, estimate: Estimate) -> tuple[Array, ...]:
+    """`(X − shift)ᵀ W r`, `Σ w r` and `Σ w r²` for the residuals r of `estimate`."""
 
     def gradient(
         rows: Problem, shift: Array | None, level: Array | None, coef: Array, base: Array
@@ -295,13 +307,19 @@ def newton_step(problem: Problem, factor: Factor, estimate: Estimate) -> Estimat
         balance, squares = sums([weighted, weighted * r])
         return fused_vecmat(weighted, X), balance, squares
 
+    coef, offset = estimate.coef, factor.offset
+    base = dot(jnp.zeros_like(coef) if offset is None else offset[..., None, :], coef)
+    return sum_rows(gradient, problem, factor.shift, estimate.level, coef, base, block=PRODUCT_ROWS)
+
+
+def take_step(
+    ridge: Array | None, factor: Factor, estimate: Estimate, residuals: tuple[Array, ...]
+) -> Estimate:
+    """The Newton step that `residual_sums` call for."""
     assert factor.root is not None
     root, coef, level = factor.root[..., None, :, :], estimate.coef, estimate.level
     offset = jnp.zeros_like(coef) if factor.offset is None else factor.offset[..., None, :]
-    g, balance, squares = sum_rows(
-        gradient, problem, factor.shift, level, coef, dot(offset, coef), block=PRODUCT_ROWS
-    )
-    ridge = problem.ridge
+    g, balance, squares = residuals
     if ridge is not None:
         g -= ridge[..., None, :] * coef
     lift = jnp.zeros_like(balance)

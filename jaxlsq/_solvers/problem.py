@@ -48,11 +48,13 @@ class Problem:
     clusters: Array | None = None  # [..., n, ways]: integer codes, for the statistics alone
 
     def replace(self, **changes: Any) -> "Problem":
-        return dataclasses.replace(self, **changes)
+        return Problem(**self.__dict__ | changes)
 
     @property
     def design_batch(self) -> tuple[int, ...]:
         """The leading axes along which the factor varies."""
+        if self.X.ndim == 2:
+            return ()
         shapes = [v.shape[:-1] for v in (self.weights, self.ridge) if v is not None]
         if self.drop is Drop.ANY:
             shapes.append(self.Y.shape[:-2])
@@ -60,7 +62,8 @@ class Problem:
 
     @property
     def batch(self) -> tuple[int, ...]:
-        return jnp.broadcast_shapes(self.design_batch, self.Y.shape[:-2])
+        designs = self.design_batch
+        return designs and jnp.broadcast_shapes(designs, self.Y.shape[:-2])
 
     @property
     def eps(self) -> float:

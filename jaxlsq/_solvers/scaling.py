@@ -95,13 +95,17 @@ def common_shift(shift: Array, batch: tuple[int, ...]) -> Array:
 
 
 def _extremes(rows: Problem) -> tuple[Array, ...]:
-    """The least and greatest entry of each column that counts, ±inf if it has a bad one."""
+    """How far each column reaches below and above zero in the rows that count; inf if it is bad.
+
+    Without an intercept only the larger matters, and stands for both.
+    """
     w = rows.row_weights()
     counts = True if w is None else w[..., None] != 0
     bounds = []
     for columns in (rows.X, rows.Y):
         marked = jnp.where(jnp.isnan(columns), jnp.inf, columns)
-        bounds += [jnp.where(counts, sign * marked, -jnp.inf).max(-2) for sign in (-1, 1)]
+        sides = (-marked, marked) if rows.intercept else (jnp.abs(marked),) * 2
+        bounds += [jnp.where(counts, side, -jnp.inf).max(-2) for side in sides]
     if w is None:
         heaviest = jnp.ones_like(rows.X[..., 0, 0])
     else:

@@ -6,8 +6,10 @@ from typing import Any, TypeVar
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import Array, lax
 
+from .._kernels.doubled import Doubled
 from .problem import Problem
 
 T = TypeVar("T")
@@ -16,6 +18,8 @@ T = TypeVar("T")
 TILE_BYTES = 4 * 2**20
 # Under this size a piece costs little more than the loop that visits it.
 SMALL_TILE_BYTES = 32 * 2**10
+# Partial sums of more than this size are added as they come, in doubled precision, and not kept.
+STACKED_BYTES = 8 * 2**20
 # A repair takes about this share of the batch at once, which bounds the work spent on padding.
 REPAIR_SHARE = 1 / 128
 # Targets that share a design are repaired in blocks of at least this many.
@@ -34,9 +38,42 @@ def map_rows(function: Callable[..., T], problem: Problem, *constants: Any, bloc
     Short blocks keep the rounding error of a sum from growing with the number of rows. `constants`
     have the batch's leading axes.
     """
+    visit, firsts = _row_tiles(function, problem, constants, block)
+    if len(firsts) == 1:
+        return visit(firsts[0])
+    results = lax.map(visit, firsts)
+    return jax.tree.map(lambda result: result.reshape(-1, *result.shape[2:]), results)
+
+
+def sum_rows(function: Callable[..., T], problem: Problem, *constants: Any, block: int) -> T:
+    """The sum of `map_rows`."""
+    visit, firsts = _row_tiles(function, problem, constants, block)
+
+    def total(parts: T) -> T:
+        return jax.tree.map(lambda part: part.sum(0, dtype=part.dtype), parts)
+
+    if len(firsts) == 1:
+        return total(visit(firsts[0]))
+    shapes, structure = jax.tree.flatten(jax.eval_shape(visit, firsts[0]))
+    if len(firsts) * sum(a.size * a.dtype.itemsize for a in shapes) <= STACKED_BYTES:
+        return total(total(lax.map(visit, firsts)))
+
+    def add(sums: list[Doubled], first: Any) -> tuple[list[Doubled], None]:
+        terms = map(Doubled.of, jax.tree.leaves(total(visit(first))))
+        return list(map(Doubled.plus, sums, terms)), None
+
+    zeros = [Doubled.of(jnp.zeros(a.shape[1:], a.dtype)) for a in shapes]
+    return jax.tree.unflatten(structure, map(Doubled.rounded, lax.scan(add, zeros, firsts)[0]))
+
+
+def _row_tiles(
+    function: Callable[..., T], problem: Problem, constants: Any, block: int
+) -> tuple[Callable[[Any], T], np.ndarray]:
+    """What `map_rows` gives for the tile that begins at a row, and where the tiles begin."""
     n, axis = problem.X.shape[-2], problem.X.ndim - 2
     if n <= block:
-        return jax.tree.map(lambda result: result[None], function(problem, *constants))
+        results = function(problem, *constants)
+        return lambda _: jax.tree.map(lambda result: result[None], results), np.zeros(1, np.int32)
 
     steps = math.ceil(math.prod(problem.batch) * problem_bytes(problem) / TILE_BYTES)
     steps = min(steps, math.ceil(n / block))
@@ -45,9 +82,9 @@ def map_rows(function: Callable[..., T], problem: Problem, *constants: Any, bloc
     blocks = math.ceil(n / steps / block)
     height = math.ceil(n / steps / blocks)
     size = blocks * height
-    steps = math.ceil(n / size)
     constants = jax.tree.map(lambda c: jnp.expand_dims(c, axis), constants)
 
+    @jax.jit
     def visit(first: Array) -> T:
         start = jnp.minimum(first, n - size)
 
@@ -64,16 +101,7 @@ def map_rows(function: Callable[..., T], problem: Problem, *constants: Any, bloc
         results = function(problem.replace(X=X, Y=Y, weights=w, ridge=None), *constants)
         return jax.tree.map(lambda result: jnp.moveaxis(result, axis, 0), results)
 
-    if steps == 1:
-        return visit(jnp.asarray(0))
-    results = lax.map(visit, jnp.arange(steps) * size)
-    return jax.tree.map(lambda result: result.reshape(-1, *result.shape[2:]), results)
-
-
-def sum_rows(function: Callable[..., T], problem: Problem, *constants: Any, block: int) -> T:
-    """The sum of `map_rows`."""
-    parts = map_rows(function, problem, *constants, block=block)
-    return jax.tree.map(lambda part: part.sum(0, dtype=part.dtype), parts)
+    return visit, np.arange(0, n, size, dtype=jax.dtypes.canonicalize_dtype(int))
 
 
 def _flatten(leaf: Array, batch: tuple[int, ...]) -> Array:
@@ -170,18 +198,20 @@ def repair(
     size = max(1, min(size, TILE_BYTES // each, units))
     state, given = jax.tree.map(lambda a: _flatten(a, batch), _spread((state, given), batch))
 
+    pending = padded.reshape(units, width).any(-1)
+    total, queue = pending.sum(dtype=jnp.int32), jnp.arange(units, dtype=jnp.int32)
+    if size < units:
+        queue = lax.cond(total > 0, _flagged_first, lambda _: queue, pending)
+
     def step(carry: tuple[Array, Any]) -> tuple[Array, Any]:
-        pending, (designs, targets) = carry
-        unit = jnp.arange(units, dtype=jnp.int32)
-        if size < units:
-            # A short last tile repeats its first problem, and writes the same result again.
-            found, unit = lax.top_k(pending.astype(jnp.float32), size)
-            unit = jnp.where(found > 0, unit, unit[0])
+        left, (designs, targets) = carry
+        unit = queue
+        if size < units:  # A short last tile repeats a problem, and writes the same result again.
+            unit = queue[total - jnp.maximum(left - jnp.arange(size, dtype=jnp.int32), 1)]
         index = unit // blocks
         cell: Any = index
-        whole = blocks == 1 and size == math.prod(
-            problem.batch
-        )  # A small batch is redone as it stands.
+        # A small batch is redone as it stands.
+        whole = blocks == 1 and size == math.prod(problem.batch)
         part = jax.tree.map(
             lambda a: (
                 _flatten(a, batch)
@@ -211,11 +241,18 @@ def repair(
                 jax.tree.map(lambda a, values: a.at[index].set(values), designs, new[0]),
                 jax.tree.map(lambda a, values: a.at[cell].set(values), targets, new[1]),
             )
-        return pending.at[unit].set(False) if size < units else jnp.zeros_like(pending), new
+        # Unless XLA sees that a loop runs once at most, it moves the work out and always does it.
+        return left - size if size < units else jnp.zeros_like(left), new
 
-    first = padded.reshape(units, width).any(-1), state
-    _, state = lax.while_loop(lambda carry: carry[0].any(), step, first)
+    _, state = lax.while_loop(lambda carry: carry[0] > 0, step, (total, state))
     return jax.tree.map(lambda a: a.reshape(batch + a.shape[1:]), state)
+
+
+def _flagged_first(flags: Array) -> Array:
+    """The positions of `flags` that are set, in order, and then zeros."""
+    place = jnp.where(flags, flags.cumsum(dtype=jnp.int32) - 1, len(flags))
+    positions = jnp.arange(len(flags), dtype=jnp.int32)
+    return jnp.zeros_like(positions).at[place].set(positions, mode="drop")
 
 
 def map_blocks(function: Callable[[Problem], T], problem: Problem) -> T:
