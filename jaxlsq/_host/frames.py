@@ -9,6 +9,7 @@ from typing import Any
 import numpy as np
 
 BACKENDS = ("pandas", "polars", "pyarrow")
+BLOCK_ROWS = 4096
 SECOND = np.timedelta64(1, "s")
 
 
@@ -73,7 +74,13 @@ def to_numbers(name: str, value: Any, columns: Sequence[str] | None = None) -> n
         return np.zeros((len(wrapped), 0), bool)
     single = all(part.dtype in (np.float32, bool) for part in parts)
     single &= any(part.dtype == np.float32 for part in parts)
-    return np.stack(parts, dtype=np.float32 if single else np.float64).T
+    # Every later step reads by rows, and blocks that fit the cache are cheap to interleave.
+    table = np.empty((len(wrapped), len(parts)), np.float32 if single else np.float64)
+    for start in range(0, len(table), BLOCK_ROWS):
+        rows = slice(start, start + BLOCK_ROWS)
+        for j, part in enumerate(parts):
+            table[rows, j] = part[rows]
+    return table
 
 
 def series_to_numbers(name: str, series: Any) -> np.ndarray:
