@@ -1,5 +1,8 @@
 """Batched linear least squares in JAX: as fast as the normal equations, as safe as the SVD."""
 
+import importlib
+from types import ModuleType
+
 from . import plot
 from ._drivers.diagnose import diagnose
 from ._drivers.fit import fit
@@ -61,3 +64,10 @@ __all__ = [
     "rss",
     "rss_gradient",
 ]
+
+
+def __getattr__(name: str) -> ModuleType:
+    """`jaxlsq.sklearn` imports scikit-learn, so it loads when it is first used."""
+    if name != "sklearn":
+        raise AttributeError(f"module 'jaxlsq' has no attribute {name!r}")
+    return importlib.import_module("jaxlsq.sklearn")

@@ -1,18 +1,18 @@
 """The residual sum of squares, and its gradient derived by hand."""
 
 import functools
+import operator
 from collections.abc import Callable
 from typing import Any
 
 import jax
-import jax.numpy as jnp
 import numpy as np
-from jax import Array
 
 from ._host.arguments import read
-from ._host.arrays import AnyArray, as_array, narrow, on_device, working_dtype
-from ._host.staging import host_call
+from ._host.arrays import AnyArray, as_array, namespace, narrow, on_device, working_dtype
 from ._kernels.products import einsum
+
+Product = Callable[[Any, Any], Any]
 
 
 def rss(coef: Any, X: Any, y: Any) -> AnyArray:
@@ -38,15 +38,19 @@ def rss_gradient(coef: Any, X: Any, y: Any) -> AnyArray:
     return _evaluate(_rss_gradient, coef, X, y)
 
 
-def _rss(X: Array, misfit: Array) -> Array:
+def _rss(product: Product, X: Any, misfit: Any) -> Any:
     return (misfit.conj() * misfit).real.sum(-2)
 
 
-def _rss_gradient(X: Array, misfit: Array) -> Array:
-    return 2 * einsum("...np,...nk->...pk", X.conj(), misfit)
+def _rss_gradient(product: Product, X: Any, misfit: Any) -> Any:
+    return 2 * product(X.mT, misfit.conj()).conj()
 
 
-def _evaluate(reduce: Callable[[Array, Array], Array], coef: Any, X: Any, y: Any) -> AnyArray:
+def _device_product(A: Any, B: Any) -> Any:
+    return einsum("...ij,...jk->...ik", A, B)
+
+
+def _evaluate(reduce: Callable[..., Any], coef: Any, X: Any, y: Any) -> AnyArray:
     coef, (data, layout) = as_array("coef", coef), read(X, y)
     X, y, several = data.X[:, None] if data.X.ndim == 1 else data.X, data.y, layout.several_targets
     core = (X.shape[-1], y.shape[-1]) if several else X.shape[-1:]
@@ -65,18 +69,19 @@ def _evaluate(reduce: Callable[[Array, Array], Array], coef: Any, X: Any, y: Any
     if device:
         X, y = narrow("X", X, dtype, -2), narrow("y", y, dtype, -1 - several)
         return _compiled(reduce, several, dtype, narrow("coef", coef, dtype, None), X, y)
-    with host_call():
-        arrays = (array.astype(dtype, copy=False) for array in (coef, X, y))
-        return np.array(_compiled(reduce, several, dtype, *arrays))[()]
+    with np.errstate(all="ignore"):  # Handing X to JAX would cost ten times the product.
+        return _of_misfit(np.matmul, reduce, several, dtype, coef, X, y)[()]
 
 
-@functools.partial(jax.jit, static_argnums=(0, 1, 2))
-def _compiled(
-    reduce: Callable[[Array, Array], Array], several: bool, dtype: np.dtype, *arrays: Array
-) -> Array:
-    coef, X, y = (array.astype(dtype) for array in arrays)
+def _of_misfit(
+    product: Product, reduce: Callable[..., Any], several: bool, dtype: np.dtype, *arrays: Any
+) -> Any:
+    coef, X, y = (array.astype(dtype, copy=False) for array in arrays)
     if not several:
         coef, y = coef[..., None], y[..., None]
-    fitted = einsum("...np,...pk->...nk", X, coef)
-    result = reduce(X, jnp.subtract(*jnp.broadcast_arrays(fitted, y)))
+    misfit = operator.sub(*namespace(X).broadcast_arrays(product(X, coef), y))
+    result = reduce(product, X, misfit)
     return result if several else result[..., 0]
+
+
+_compiled = jax.jit(functools.partial(_of_misfit, _device_product), static_argnums=(0, 1, 2))
