@@ -83,8 +83,9 @@ def test_without_an_intercept_r2_and_f_are_about_zero():
     assert_allclose([f.fvalue, f.f_pvalue], [expected.fvalue, expected.f_pvalue], 1e-9)
 
 
-def test_a_mean_with_newey_west_errors():
-    f = fit(None, y, cov=HAC(40, correction=True))
+@pytest.mark.parametrize("array", [np.asarray, jnp.asarray])
+def test_a_mean_with_newey_west_errors(array, x64):
+    f = fit(None, array(y), cov=HAC(40, correction=True))
     r, lag = y - y.mean(), abs(np.subtract.outer(range(N), range(N)))
     assert_allclose(f.stderr, np.sqrt(r @ (1 - lag / 41) @ r / (N * (N - 1))), 1e-12)
     assert np.isnan(f.fvalue)
@@ -214,6 +215,7 @@ def test_cov_none_keeps_coefficients_only():
         _ = f.stderr
 
 
+@pytest.mark.slow
 def test_statistics_under_jit_vmap_and_grad(x64):
     Y = np.stack([y, y[::-1], np.full(N, np.inf)])
 
@@ -239,6 +241,7 @@ def test_statistics_under_jit_vmap_and_grad(x64):
     assert_allclose((gradient * step).sum(), change, 1e-6)
 
 
+@pytest.mark.slow
 def test_healthy_float32_data_raise_no_nan_alarm():
     with jax.debug_nans(True):
         f = fit(jnp.float32(X), jnp.float32(y), method="cholesky")
@@ -252,6 +255,7 @@ def test_healthy_float32_data_raise_no_nan_alarm():
         assert_allclose(ours, theirs, 1e-3)
 
 
+@pytest.mark.slow
 def test_a_long_float32_sandwich_keeps_its_digits():
     x, target = np.random.default_rng(3).standard_normal((2, 2**20 - 5), np.float32)
     f = fit(x, x + target, cov="HC0", method="cholesky")

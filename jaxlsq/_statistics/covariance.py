@@ -222,7 +222,7 @@ def whitened_rows(
     X, Y, w = problem.rows(factor.shift, None if level is None else finite(level)[..., None])
     # A failed problem must send no NaN to the gradient of an input that it shares.
     X, y = finite(X), finite(Y[..., 0])
-    w = jnp.ones_like(X[..., 0]) if w is None else finite(w)
+    w = jnp.ones(X.shape[:-1], X.dtype) if w is None else finite(w)
     if factor.offset is not None:
         X -= finite(factor.offset)[..., None, :]
     r = y - matvec(X, finite(coef)) if X.shape[-1] else y
