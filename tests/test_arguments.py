@@ -46,6 +46,7 @@ def test_all_four_inputs_broadcast():
     assert f.predict(X).shape == f.residuals(X, y).shape == (2, 3, 4, N, 2)
 
 
+@pytest.mark.slow
 def test_vmap_with_a_shared_design_and_nested_penalties():
     Y, ridges = np.float32(np.outer([1, 2, 3], y) + 1), np.float32([0, 5])
     one = jax.vmap(lambda y, ridge: fit(jnp.float32(X), y, ridge=ridge), (0, None))

@@ -96,7 +96,11 @@ def test_bad_problems_leave_their_neighbours_alone(method, dtype):
     assert_close(f.params[7:], expected[7:], method)
 
 
-@every_method
+# One rule serves all methods, in one form for those with a factor and one for those without.
+@pytest.mark.parametrize(
+    "method",
+    [pytest.param(m, marks=() if m in ("auto", "cg") else pytest.mark.slow) for m in METHODS],
+)
 def test_gradient_through_scan_and_vmap(method):
     """With u = (XᵀX)⁻¹·1, Σcoef has gradient X·u in y and r·uᵀ − X·u·coefᵀ in X."""
     X, y, coef = planted((2, 3, N, 2), "float32")

@@ -49,6 +49,7 @@ def in_scan(f):
 @pytest.mark.parametrize(
     ("dtype", "wrap"), [("float32", jax.jit), ("float64", in_scan)], ids=["single", "scan"]
 )
+@pytest.mark.slow
 def test_equal_singular_values(dtype, wrap):
     X, y = jnp.array([[1, -1], [1, 1], [1, -1], [1, 1]], dtype), jnp.array([1, 2, 3, 5], dtype)
     gradient = jax.grad(wrap(lambda X: lstsq(X, y).coef.sum()))(X)
@@ -73,6 +74,7 @@ def test_a_zero_weight_keeps_its_one_sided_derivative():
 
 
 @pytest.mark.parametrize("shape", [(7, 2), (3, 5)], ids=["tall", "wide"])
+@pytest.mark.slow
 def test_every_input_of_a_weighted_ridge_fit_to_second_order(shape):
     X, y, weights, ridge = normal(shape, shape[0], shape[0], shape[1])
     data = X + 3, y, np.exp(weights), np.exp(ridge)
@@ -90,6 +92,7 @@ def test_every_input_of_a_weighted_ridge_fit_to_second_order(shape):
     assert_equal(orders(ours, *data), orders(theirs, *data))
 
 
+@pytest.mark.slow
 def test_constant_deficient_rank_by_reverse_mode_twice():
     A, B, y, units = normal((6, 2), (2, 3), 6, 3)
     B = B * np.exp(units)

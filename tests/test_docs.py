@@ -10,6 +10,7 @@ import pytest
 
 ROOT = pathlib.Path(__file__).parent.parent
 FLAGS = doctest.ELLIPSIS | doctest.NORMALIZE_WHITESPACE
+SLOW_PAGES = ("docs/derivatives.md", "docs/ridge-and-robust.md")
 
 
 def with_examples(*patterns):
@@ -34,7 +35,13 @@ def scratch_directory(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
 
 
-@pytest.mark.parametrize("page", with_examples("README.md", "docs/*.md"))
+@pytest.mark.parametrize(
+    "page",
+    [
+        pytest.param(page, marks=pytest.mark.slow if page in SLOW_PAGES else ())
+        for page in with_examples("README.md", "docs/*.md")
+    ],
+)
 def test_page(page):
     # A closing fence would be read as part of the expected output.
     text = re.sub(r"^ *```.*$", "", (ROOT / page).read_text("utf-8"), flags=re.MULTILINE)

@@ -139,6 +139,7 @@ def test_location_of_several_targets_and_the_step_limit():
 
 
 @pytest.mark.usefixtures("x64")
+@pytest.mark.slow
 def test_two_derivatives_under_vmap_match_differences():
     X, y, w = CASES["weights"]
     rng, h = np.random.default_rng(1), 1e-4

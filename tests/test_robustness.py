@@ -124,6 +124,7 @@ assert settings.items() <= jax.config.values.items()
 """
 
 
+@pytest.mark.slow
 def test_threads_finish_and_agree_and_no_setting_changes(pytestconfig):
     """In a process of its own, so that a deadlock fails the test and not the run."""
     subprocess.run(

@@ -76,6 +76,7 @@ def test_windows_equal_separate_fits(kind):
 
 
 @pytest.mark.parametrize("kind", ["span", "both"])
+@pytest.mark.slow
 def test_the_tree_gives_the_same_windows(kind, monkeypatch):
     monkeypatch.setattr(scans, "SHORT_WINDOW", 0)
     monkeypatch.setattr(scans, "GATHERED_ROWS", 0)
@@ -147,6 +148,7 @@ def test_formula_by_group_predicts_out_of_sample_and_keeps_dates():
     close(f[-1].predict(frame[:2]), params[0][N - 1] + params[1][N - 1] * x[:2], rtol=1e-9)
 
 
+@pytest.mark.slow
 def test_robust_errors_are_those_of_each_window():
     x, y, _ = series()
     f = fit_rolling(x[200:], y[200:], 30, cov="HC1")
@@ -155,6 +157,7 @@ def test_robust_errors_are_those_of_each_window():
     assert (f.status[:29] == Status.TOO_FEW_ROWS).all()
 
 
+@pytest.mark.slow
 def test_traced_windows_have_the_values_and_gradients_of_separate_fits(x64):
     x, y, w = series()
     y[200:260] = 1 + 2 * x[200:260]  # Exact fits are repaired from the tree.

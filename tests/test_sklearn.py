@@ -1,6 +1,5 @@
 """The estimators against scikit-learn's own, and inside its tools."""
 
-import os
 import pickle
 
 import numpy as np
@@ -79,9 +78,7 @@ def test_unsupported_arguments_are_refused_by_name(name, argument, value):
         getattr(jaxlsq.sklearn, name)(**{argument: value}).fit(X, Y)
 
 
-@pytest.mark.skipif(
-    "JAXLSQ_TEST_SLOW" not in os.environ, reason="compiles dozens of shapes; set JAXLSQ_TEST_SLOW"
-)
+@pytest.mark.slow
 @pytest.mark.filterwarnings("ignore::jaxlsq.FitWarning")
 @pytest.mark.parametrize("name", NAMES)
 def test_check_estimator(name):

@@ -16,7 +16,10 @@ batch = functools.cache(problems.batch)
 @pytest.mark.parametrize(
     "method", [pytest.param(m, marks=pytest.mark.optimised if m == "auto" else ()) for m in METHODS]
 )
-@pytest.mark.parametrize(("driver", "dtype"), [("lstsq", "float32"), ("weighted", "float64")])
+@pytest.mark.parametrize(
+    ("driver", "dtype"),
+    [("lstsq", "float32"), pytest.param("weighted", "float64", marks=pytest.mark.slow)],
+)
 def test_right_or_flagged(driver, dtype, method):
     verdicts = {
         (n, i): verdict
