@@ -42,6 +42,8 @@ SECOND_RUNG_ERROR = {8: 2.0**-31, 4: 2.0**-10}
 MAX_AMPLIFICATION = 128
 # The second rung inherits the shift, so it may not have inflated the columns by more than this.
 MAX_SHIFT_LOSS = 64
+# Rounding errors are taken to average out only over more rows than this.
+AVERAGED_ROWS = 32
 # The second rung is cheap, so it can take more of the batch at once than the third.
 SECOND_RUNG_SHARE = 1 / 16
 # The third rung stops once its error is this many eps, which saves most problems a step.
@@ -152,12 +154,20 @@ def judge_step(
         # A number that the rounding of y alone could erase has no digits to find.
         return (error <= tolerance * signal) | (signal <= eps * sizes.terms)
 
+    # Among many well-conditioned columns some coefficient is always small. There the rounding of
+    # each residual averages out, and digits far below the standard error are not worth a QR.
+    rows = factor.nobs.astype(noise.dtype)[..., None]
+    benign = worst <= MAX_AMPLIFICATION
+    averaged = noise * jnp.where(benign, jnp.sqrt(jnp.minimum(AVERAGED_ROWS / rows, 1)), 1)
+    scatter = jnp.where(benign, estimate.residual / jnp.sqrt(rows), 0)
+
     assert factor.root is not None
     signals = jnp.abs(estimate.coef) / jnp.sqrt(dot(factor.root, factor.root))[..., None, :]
-    done &= jax.vmap(is_known, (-1, None), -1)(signals, noise).all(-1)
+    known = jax.vmap(is_known, (-1, None), -1)(signals, averaged).all(-1)
+    done &= known | (averaged <= tolerance * scatter)
     if problem.intercept:
         signal, extra = _intercept_signal(conditioning, estimate, sizes)
-        done &= is_known(signal, noise + extra)
+        done &= is_known(signal, averaged + extra) | (averaged + extra <= tolerance * scatter)
     if problem.statistics:
         done &= is_known(estimate.residual, sizes.terms)
 
