@@ -122,7 +122,7 @@ def sum_slices(
     def rows(a: np.ndarray, start: int) -> np.ndarray:
         return a[(slice(None),) * axis + (slice(start, start + height),)]
 
-    def add_up(starts: Sequence[int]) -> list[Doubled]:
+    def add_up(starts: Sequence[int]) -> Any:
         buffers = {k: aligned_zeros(list(rows(a, 0).shape), dtype) for k, a in arrays.items()}
         total = None
         for start in starts:
@@ -133,9 +133,10 @@ def sum_slices(
                 given[..., n - start :] = 0
                 buffers["weights"] = given
             part = problem.replace(ridge=None, **buffers)
+            total = _zeros(function, part, *constants) if total is None else total
             # Waiting frees the buffers for the next slice.
-            total = jax.block_until_ready(_add(total, _compiled(function, part, *constants)))
-        return total  # type: ignore[return-value]
+            total = jax.block_until_ready(_add(function, total, part, *constants))
+        return total
 
     return _total(map_pieces(add_up, deal(range(0, n, height))))
 
@@ -144,10 +145,15 @@ def _is_doubled(node: Any) -> bool:
     return isinstance(node, Doubled)
 
 
-@functools.partial(jax.jit, donate_argnums=0)
-def _add(total: Any, part: Any) -> Any:
-    part = jax.tree.map(Doubled.of, part)
-    return part if total is None else jax.tree.map(Doubled.plus, total, part, is_leaf=_is_doubled)
+@functools.partial(jax.jit, static_argnums=0)
+def _zeros(function: Callable[..., Any], *arguments: Any) -> Any:
+    return jax.tree.map(lambda a: Doubled.of(jnp.zeros_like(a)), function(*arguments))
+
+
+@functools.partial(jax.jit, static_argnums=0, donate_argnums=1)
+def _add(function: Callable[..., Any], total: Any, *arguments: Any) -> Any:
+    part = jax.tree.map(Doubled.of, function(*arguments))
+    return jax.tree.map(Doubled.plus, total, part, is_leaf=_is_doubled)
 
 
 @jax.jit

@@ -49,8 +49,12 @@ def sum_rows(function: Callable[..., T], problem: Problem, *constants: Any, bloc
     """The sum of `map_rows`."""
     visit, firsts = _row_tiles(function, problem, constants, block)
 
+    def add_blocks(part: Array) -> Array:
+        # The barrier keeps XLA from merging the blocks of a matrix product into one long sum.
+        return part[0] if len(part) == 1 else lax.optimization_barrier(part).sum(0, part.dtype)
+
     def total(parts: T) -> T:
-        return jax.tree.map(lambda part: part.sum(0, dtype=part.dtype), parts)
+        return jax.tree.map(add_blocks, parts)
 
     if len(firsts) == 1:
         return total(visit(firsts[0]))
