@@ -82,6 +82,14 @@ def prompt_release() -> Iterator[None]:
             _GLIBC.mallopt(_M_TRIM_THRESHOLD, 64 << 20)
 
 
+def process_peak() -> float:
+    """The most resident memory that this process has held; `getrusage` counts its parent's too."""
+    try:
+        return _high_water_mark()
+    except OSError:
+        return math.nan
+
+
 def _high_water_mark() -> int:
     return 1024 * int(re.search(r"VmHWM:\s*(\d+)", Path("/proc/self/status").read_text())[1])
 

@@ -5,12 +5,12 @@ import functools
 import importlib.util
 import itertools
 import multiprocessing
-import resource
 import time
 
 import numpy as np
 
 import jaxlsq
+from benchmarks import meters
 from benchmarks.harness import Bench, Contestant, Role
 
 OURS = "jaxlsq"
@@ -185,7 +185,7 @@ def _stream(chunks, seed):
 
     jaxlsq.fit_stream([(X, y)] * 2)
     streamed, seconds = timed(jaxlsq.fit_stream, itertools.repeat((X, y), chunks))
-    peak = 1024 * resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
+    peak = meters.process_peak()
     np.testing.assert_allclose(streamed.params, jaxlsq.fit(X, y).params, rtol=1e-10)
     in_memory = np.median([timed(jaxlsq.fit, X, y)[1] for _ in range(9)])
     return seconds, peak, in_memory * chunks / seconds
