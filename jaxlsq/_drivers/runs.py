@@ -145,7 +145,12 @@ def _gather(table: Problem, runs: Runs, members: np.ndarray, rows: int) -> Probl
     present = position <= last
     np.minimum(position, last, out=position)  # Padding repeats a row that is in the cache.
     index = position if runs.order is None else runs.order.take(position, mode="clip")
-    problem = jax.tree.map(lambda a: a.take(index, 0, mode="clip"), table)
+
+    def take(a: np.ndarray) -> np.ndarray:
+        into = staging.aligned(index.shape + a.shape[1:], a.dtype, np.empty)
+        return a.take(index, 0, into, "clip")
+
+    problem = jax.tree.map(take, table)
     weights = present if problem.weights is None else np.where(present, problem.weights, 0)
     if runs.clock is not None:
         ticks, rate = runs.clock

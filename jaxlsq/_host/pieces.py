@@ -10,7 +10,7 @@ import jax
 import numpy as np
 
 from .._solvers.problem import Problem
-from .staging import aligned_zeros
+from .staging import aligned
 
 T = TypeVar("T")
 
@@ -23,7 +23,7 @@ def padded(problem: Problem, rows: int, dtype: np.dtype) -> Problem:
 
     def copy(source: Any) -> Any:
         shape = [*source.shape[:axis], rows, *source.shape[axis + 1 :]]
-        buffer = aligned_zeros(shape, dtype)
+        buffer = aligned(shape, dtype)
         buffer[tuple(map(slice, source.shape))] = source
         return buffer
 

@@ -67,13 +67,18 @@ def run(function: Callable[[Problem], T], problem: Problem, dtype: np.dtype, cou
         shape = list(source.shape)
         if name != "ridge":
             shape[len(batch)] = rows
-        return _fill(aligned_zeros(shape, source.dtype if name == "clusters" else dtype), source)
+        return _fill(aligned(shape, source.dtype if name == "clusters" else dtype), source)
+
+    def is_ready(name: str, source: np.ndarray) -> bool:
+        fits = name in ROW_ARRAYS and source.shape[len(batch)] == rows and source.dtype == dtype
+        return fits and source.flags.c_contiguous and source.ctypes.data % ALIGNMENT == 0
 
     sliced = {name: a for name, a in arrays.items() if batch and len(a) > 1}
     length = batch[0] if batch else 1
     size = SLICE_BYTES * length // max(sum(a.size for a in sliced.values()) * dtype.itemsize, 1)
     if length <= WHOLE_SLICES * (size := max(size, 2)):
-        problem = problem.replace(**{name: stage(name, a) for name, a in arrays.items()})
+        copies = {k: stage(k, a) for k, a in arrays.items() if small or not is_ready(k, a)}
+        problem = problem.replace(**arrays | copies)
         with host_call():
             if small:
                 return _packed(function, problem).unpack()
@@ -123,7 +128,7 @@ def sum_slices(
         return a[(slice(None),) * axis + (slice(start, start + height),)]
 
     def add_up(starts: Sequence[int]) -> Any:
-        buffers = {k: aligned_zeros(list(rows(a, 0).shape), dtype) for k, a in arrays.items()}
+        buffers = {k: aligned(rows(a, 0).shape, dtype) for k, a in arrays.items()}
         total = None
         for start in starts:
             for name, buffer in buffers.items():
@@ -204,11 +209,11 @@ def _fill(buffer: np.ndarray, source: np.ndarray) -> np.ndarray:
     return buffer
 
 
-def aligned_zeros(shape: list[int], dtype: np.dtype) -> np.ndarray:
-    """Zeros that JAX can use where they lie."""
+def aligned(shape: Sequence[int], dtype: np.dtype, make: Callable = np.zeros) -> np.ndarray:
+    """An array from `make` that JAX can use where it lies."""
     size = math.prod(shape) * dtype.itemsize
     if size <= SMALL_BYTES:
-        return np.zeros(shape, dtype)
-    raw = np.zeros(size + ALIGNMENT, np.uint8)
+        return make(shape, dtype)
+    raw = make(size + ALIGNMENT, np.uint8)
     start = -raw.ctypes.data % ALIGNMENT
     return raw[start : start + size].view(dtype).reshape(shape)
