@@ -14,12 +14,14 @@ from benchmarks.harness import Bench, Settings
 from benchmarks.problems import Shape
 from benchmarks.suites import SUITES
 
+QUICK_SUITES = ["shapes", "methods", "hard", "small"]
+
 
 def _parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(prog="python -m benchmarks", description=__doc__)
     add = parser.add_argument
-    add("--quick", action="store_true", help="fewer shapes and repeats, in float64")
-    add("--suite", nargs="+", choices=SUITES, default=list(SUITES), help="default: all")
+    add("--quick", action="store_true", help="fewer suites, shapes and repeats, in float64")
+    add("--suite", nargs="+", choices=SUITES, help=f"default: all, or {QUICK_SUITES} if quick")
     add("--case", nargs="+", default=[], metavar="TEXT", help="cases with one of these in the name")
     add("--only", nargs="+", default=[], metavar="TEXT", help="contestants, chosen the same way")
     add("--shape", nargs="+", default=[], type=Shape.parse, metavar="BxNxP", help="other shapes")
@@ -48,7 +50,7 @@ def main() -> int:
     print(report.header(about), flush=True)
     bench = Bench(settings, on_race=lambda race: print(report.race_table(race), flush=True))
     try:
-        for name in args.suite:
+        for name in args.suite or (QUICK_SUITES if args.quick else SUITES):
             SUITES[name].run(bench)
     finally:
         print(report.summary(bench))
