@@ -59,6 +59,7 @@ def test_equal_singular_values(dtype, wrap):
 
 
 @pytest.mark.parametrize("wrap", [lambda f: f, in_scan], ids=["plain", "scan"])
+@pytest.mark.slow
 def test_one_row_of_two_columns(wrap):
     total = wrap(lambda X: lstsq(X, jnp.array([25.0])).coef.sum())
     exact = 7, [-17 / 25, -31 / 25], [[-0.2336, 0.5152], [0.5152, 0.2336]]

@@ -10,7 +10,7 @@ import pytest
 
 ROOT = pathlib.Path(__file__).parent.parent
 FLAGS = doctest.ELLIPSIS | doctest.NORMALIZE_WHITESPACE
-SLOW_PAGES = ("docs/derivatives.md", "docs/ridge-and-robust.md")
+QUICK_PAGES = ("README.md", "docs/mathematics.md", "docs/reference.md")
 
 
 def with_examples(*patterns):
@@ -38,7 +38,7 @@ def scratch_directory(tmp_path, monkeypatch):
 @pytest.mark.parametrize(
     "page",
     [
-        pytest.param(page, marks=pytest.mark.slow if page in SLOW_PAGES else ())
+        pytest.param(page, marks=() if page in QUICK_PAGES else pytest.mark.slow)
         for page in with_examples("README.md", "docs/*.md")
     ],
 )
@@ -49,6 +49,7 @@ def test_page(page):
 
 
 @pytest.mark.parametrize("source", with_examples("jaxlsq/**/*.py"))
+@pytest.mark.slow
 def test_docstrings(source):
     name = source.removesuffix(".py").removesuffix("/__init__").replace("/", ".")
     run(doctest.DocTestFinder().find(importlib.import_module(name)))

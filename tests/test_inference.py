@@ -127,6 +127,7 @@ def test_each_problem_and_target_has_its_own_rows_and_clusters():
 
 
 @pytest.mark.parametrize("cov", ["classical", "HC3"])
+@pytest.mark.slow
 def test_offsets_and_units_change_nothing(cov):
     grid = np.round(X * 64)
     plain = fit(grid, y, weights=W, cov=cov)

@@ -25,6 +25,7 @@ def test_an_empty_batch(xp):
 
 @quiet
 @both_kinds
+@pytest.mark.slow
 def test_no_rows(xp):
     f = fit(xp.ones((0, 2)), xp.ones(0))
     assert (f.status, f.nobs) == (Status.TOO_FEW_ROWS, 0)
@@ -64,6 +65,7 @@ def test_other_dtypes(dtype, solved_in):
     assert_close(f.params, lapack(*(a.astype(float) for a in rounded)))
 
 
+@pytest.mark.slow
 def test_half_precision_jax_arrays_are_solved_in_single():
     rounded = jnp.bfloat16(X), jnp.bfloat16(y)
     f = fit(*rounded)

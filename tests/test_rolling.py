@@ -101,6 +101,7 @@ def test_no_entry_depends_on_a_later_row():
     np.testing.assert_array_equal(before.params[:163], after.params[:163])
 
 
+@pytest.mark.slow
 def test_bad_rows_spoil_only_the_windows_that_hold_them():
     x, y, w = series()
     expected = separately(x, y, (AGE < 40) * w, 40)[0][:, :2]
@@ -112,6 +113,7 @@ def test_bad_rows_spoil_only_the_windows_that_hold_them():
     assert (f.status[120:160] == Status.INVALID_DATA).all()
 
 
+@pytest.mark.slow
 def test_an_outlier_does_not_haunt_later_windows():
     x = np.tile([8.0, 1, 2, 4, 3, 5, 7, 6], (8, 1))
     y, eye = 1 + 2 * x, np.eye(8, dtype=bool)
@@ -123,6 +125,7 @@ def test_an_outlier_does_not_haunt_later_windows():
 
 
 @pytest.mark.parametrize("noise", [0, 1])
+@pytest.mark.slow
 def test_trending_series_keep_their_digits(noise):
     rng = np.random.default_rng(0)
     t = 1.7e9 + 60.0 * ROW

@@ -32,6 +32,7 @@ Y = X @ RNG.normal(size=(3, 2)) + RNG.normal(size=(30, 2)) * [0.1, 3]
         ("RidgeCV", {"alpha_per_target": True}, Y),
     ],
 )
+@pytest.mark.slow
 def test_attributes_equal_those_of_scikit_learn(name, arguments, y):
     ours, theirs = (
         getattr(module, name)(**arguments).fit(X, y, WEIGHTS)
