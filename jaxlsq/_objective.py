@@ -10,7 +10,7 @@ import numpy as np
 
 from ._host.arguments import read
 from ._host.arrays import AnyArray, as_array, namespace, narrow, on_device, working_dtype
-from ._kernels.products import einsum
+from ._kernels.products import matmul
 
 Product = Callable[[Any, Any], Any]
 
@@ -44,10 +44,6 @@ def _rss(product: Product, X: Any, misfit: Any) -> Any:
 
 def _rss_gradient(product: Product, X: Any, misfit: Any) -> Any:
     return 2 * product(X.mT, misfit.conj()).conj()
-
-
-def _device_product(A: Any, B: Any) -> Any:
-    return einsum("...ij,...jk->...ik", A, B)
 
 
 def _evaluate(reduce: Callable[..., Any], coef: Any, X: Any, y: Any) -> AnyArray:
@@ -84,4 +80,4 @@ def _of_misfit(
     return result if several else result[..., 0]
 
 
-_compiled = jax.jit(functools.partial(_of_misfit, _device_product), static_argnums=(0, 1, 2))
+_compiled = jax.jit(functools.partial(_of_misfit, matmul), static_argnums=(0, 1, 2))

@@ -10,7 +10,7 @@ import jax
 import numpy as np
 
 from .._solvers.problem import Problem
-from .staging import aligned
+from .staging import aligned, fill
 
 T = TypeVar("T")
 
@@ -23,9 +23,7 @@ def padded(problem: Problem, rows: int, dtype: np.dtype) -> Problem:
 
     def copy(source: Any) -> Any:
         shape = [*source.shape[:axis], rows, *source.shape[axis + 1 :]]
-        buffer = aligned(shape, dtype)
-        buffer[tuple(map(slice, source.shape))] = source
-        return buffer
+        return fill(aligned(shape, dtype), source)
 
     X, Y, weights = jax.tree.map(copy, (problem.X, problem.Y, problem.weights))
     ridge = None if problem.ridge is None else problem.ridge.astype(dtype)

@@ -63,11 +63,11 @@ def run(function: Callable[[Problem], T], problem: Problem, dtype: np.dtype, cou
         arrays["weights"] = np.ones((*(1,) * len(batch), n), dtype)
     arrays = {name: a for name, a in arrays.items() if a is not None}
 
-    def stage(name: str, source: np.ndarray) -> np.ndarray:
+    def room(name: str, source: np.ndarray) -> np.ndarray:
         shape = list(source.shape)
         if name != "ridge":
             shape[len(batch)] = rows
-        return _fill(aligned(shape, source.dtype if name == "clusters" else dtype), source)
+        return aligned(shape, source.dtype if name == "clusters" else dtype)
 
     def is_ready(name: str, source: np.ndarray) -> bool:
         fits = name in ROW_ARRAYS and source.shape[len(batch)] == rows and source.dtype == dtype
@@ -77,14 +77,14 @@ def run(function: Callable[[Problem], T], problem: Problem, dtype: np.dtype, cou
     length = batch[0] if batch else 1
     size = SLICE_BYTES * length // max(sum(a.size for a in sliced.values()) * dtype.itemsize, 1)
     if length <= WHOLE_SLICES * (size := max(size, 2)):
-        copies = {k: stage(k, a) for k, a in arrays.items() if small or not is_ready(k, a)}
+        copies = {k: fill(room(k, a), a) for k, a in arrays.items() if small or not is_ready(k, a)}
         problem = problem.replace(**arrays | copies)
         with host_call():
             if small:
                 return _packed(function, problem).unpack()
             return jax.tree.map(lambda a: np.array(a)[()], _compiled(function, problem))
 
-    shared = {name: stage(name, a) for name, a in arrays.items() if name not in sliced}
+    shared = {k: fill(room(k, a), a) for k, a in arrays.items() if k not in sliced}
     whole: Any = None
     lock = threading.Lock()
 
@@ -94,12 +94,12 @@ def run(function: Callable[[Problem], T], problem: Problem, dtype: np.dtype, cou
 
     def solve(starts: Sequence[int]) -> None:
         nonlocal whole
-        buffers = {name: stage(name, a[:size]) for name, a in sliced.items()}
+        buffers = {name: room(name, a[:size]) for name, a in sliced.items()}
         for start in starts:
             # The last slice goes back over the one before, but stores only what is new.
             first = min(start, length - size)
             for name, buffer in buffers.items():
-                _fill(buffer, sliced[name][first : first + size])
+                fill(buffer, sliced[name][first : first + size])
             parts = _compiled(function, problem.replace(**shared, **buffers))
             with lock:
                 whole = jax.tree.map(blank, parts) if whole is None else whole
@@ -132,7 +132,7 @@ def sum_slices(
         total = None
         for start in starts:
             for name, buffer in buffers.items():
-                _fill(buffer, rows(arrays[name], start))
+                fill(buffer, rows(arrays[name], start))
             if start + height > n:
                 given = buffers.get("weights", np.ones((*(1,) * axis, height), dtype))
                 given[..., n - start :] = 0
@@ -204,7 +204,8 @@ def _packed(function: Callable[[Problem], Any], problem: Problem) -> _Packed:
     return _Packed(list(map(jnp.concatenate, groups.values())), structure, tuple(places))
 
 
-def _fill(buffer: np.ndarray, source: np.ndarray) -> np.ndarray:
+def fill(buffer: np.ndarray, source: np.ndarray) -> np.ndarray:
+    """`buffer`, with `source` copied into its first corner."""
     buffer[tuple(map(slice, source.shape))] = source
     return buffer
 
