@@ -19,7 +19,7 @@ def run(bench: Bench) -> None:
     dtype = bench.dtype()
     (X,), (y,), _ = problems.plain(bench.rng(), SHAPE, dtype)
     race = bench.race("later calls 100x4", dtype, _contestants(X, y))
-    bench.figure(f"One fit ({race.name})", 1e6 * race.seconds(FIT), at_most=100, unit=" µs")
+    bench.figure(f"Speed-up of one fit ({race.name})", race.speedup(FIT), at_least=1)
     if bench.wants(case := f"first call 100x4, {dtype}"):
         seconds = _in_fresh_process(_first_call, X, y)
         bench.figure(f"One fit, after import ({case})", seconds, at_most=1, unit=" s")
