@@ -172,7 +172,9 @@ class Bench:
     ) -> Race:
         """Run one case. Pass a generator, and no data are made for a case that is not selected."""
         race = Race(f"{case}, {dtype}", [], floor)
-        entrants = list(filter(self._admits, contestants)) if self.wants(race.name) else []
+        if not self.wants(race.name):
+            return race
+        entrants = [entrant for entrant in contestants if self.admits(entrant.name, entrant.needs)]
         if not entrants:
             return race
         tolerance = tolerance or 10 * math.sqrt(np.finfo(dtype).eps)
@@ -183,15 +185,23 @@ class Bench:
             warm = [_warm_up(entrant, tolerance, entrant.name in seen) for entrant in entrants]
             race.entries = [entry for entry, _ in warm]
             _take_turns([pair for pair in warm if _repeats(pair[0], race)], self.settings.seconds)
-        self.races.append(race)
-        self.on_race(race)
+        self.record(race)
         return race
 
-    def _admits(self, contestant: Contestant) -> bool:
-        if not _selected(contestant.name, self.settings.only):
-            return False
-        if contestant.needs and not importlib.util.find_spec(contestant.needs):
-            self.skipped[contestant.name] = f"{contestant.needs} is not installed"
+    def record(self, race: Race) -> None:
+        """Report a race that has been run."""
+        self.races.append(race)
+        self.on_race(race)
+
+    def admits(self, contestant: str, needs: str | None = None) -> bool:
+        """Whether a contestant is selected, and any module that it needs is installed."""
+        selected = _selected(contestant, self.settings.only)
+        return selected and (needs is None or self.has(contestant, needs))
+
+    def has(self, name: str, module: str) -> bool:
+        """Whether `module` is installed. If it is not, `name` is reported as skipped."""
+        if not importlib.util.find_spec(module):
+            self.skipped[name] = f"{module} is not installed"
             return False
         return True
 

@@ -13,7 +13,7 @@ LEGEND = (
     "Times are medians of interleaved runs. Speed is the time of the case's fastest safe peer over"
     " the contestant's. Compile is blank where nothing new was compiled. Peak is the memory that"
     " one call adds, its output included. Error is that of the worst problem, against NumPy in"
-    " float64."
+    " float64 or, for a fresh process, against the peer."
 )
 COLOURS = {Role.OURS: "tab:blue", Role.SAFE: "tab:orange", Role.UNGUARDED: "darkgrey"}
 

@@ -7,6 +7,7 @@ of `Contestant`s, and `bench.figure` for each number that has a target.
 import importlib
 
 _NAMES = [
+    "scripts",
     "shapes",
     "methods",
     "hard",
