@@ -1,23 +1,28 @@
-"""Sweep every method against mpmath, score NIST's data sets, and plot digits against κ."""
+"""Sweep methods and routes against mpmath, score NIST's data sets, and plot digits against κ."""
 
 import argparse
 import collections
+import functools
 import itertools
 import os
 import pathlib
 import sys
 
+import jax
 import numpy as np
 
 import jaxlsq
 from jaxlsq import Status
 
-from . import nist, peers, plot, problems, promise
+from . import nist, peers, plot, problems, promise, routes
 
 # Each new number of columns, dtype, driver and method is a compilation, so the sweep crosses
 # every method with the first shapes, and only the default with the rest.
 EVERY_METHOD = ((16, 6), (6, 6), (4, 6))
 DEFAULT_ONLY = ((200, 2), (100, 12), (9, 12))
+# Every route takes the first shape. A large batch also takes one too wide to be unrolled.
+ROUTE_SHAPE, ACROSS_SHAPE = (16, 6), (32, 12)
+DRIVERS, DTYPES = ("lstsq", "weighted"), ("float64", "float32")
 
 
 def table(header, rows):
@@ -29,34 +34,55 @@ def table(header, rows):
 def sweep(count, seed):
     """Print each method's record, and return the number of broken promises."""
     plan = [
-        *itertools.product(("lstsq", "weighted"), EVERY_METHOD, [promise.METHODS]),
+        *itertools.product(DRIVERS, EVERY_METHOD, [promise.METHODS]),
         *itertools.product(("fit",), EVERY_METHOD, [["auto"]]),
-        *itertools.product(("lstsq", "weighted"), DEFAULT_ONLY, [["auto"]]),
+        *itertools.product(DRIVERS, DEFAULT_ONLY, [["auto"]]),
     ]
     record = collections.defaultdict(list)
-    for dtype, (driver, shape, methods) in itertools.product(("float64", "float32"), plan):
+    for dtype, (driver, shape, methods) in itertools.product(DTYPES, plan):
         print(f"{dtype} {driver} {shape}", file=sys.stderr)
         batch = problems.batch(driver, count, *shape, dtype, seed)
         for method in methods:
-            verdicts = promise.judge(batch, method)
-            record[method] += verdicts
-            for i, verdict in enumerate(verdicts):
-                if verdict.fault:
-                    print(f"  {method}, problem {i}: {verdict}", file=sys.stderr)
+            record[f'`"{method}"`'] += _judge(batch, method, "numpy")
+    return _report("method", record)
 
+
+def sweep_routes(names, count, seed):
+    """Print the record of "auto" on each route, and return the number of broken promises."""
+    plan = [(name, ROUTE_SHAPE) for name in names]
+    plan += [(name, ACROSS_SHAPE) for name in names if name in ("batch-jit", "tiles")]
+    draw, record = functools.cache(problems.batch), collections.defaultdict(list)
+    for (name, shape), driver, dtype in itertools.product(plan, DRIVERS, DTYPES):
+        if name.startswith("weightings") and driver != "weighted":
+            continue
+        print(f"{dtype} {driver} {shape} {name}", file=sys.stderr)
+        batch = draw(driver, count, *shape, dtype, seed, mild=count // 2)
+        record[f"{name}, p = {shape[1]}"] += _judge(batch, "auto", name)
+    return _report("route", record)
+
+
+def _judge(batch, method, route):
+    verdicts = promise.judge(batch, method, routes.ROUTES[route])
+    for i, verdict in enumerate(verdicts):
+        if verdict.fault:
+            print(f"  {method}, problem {i}: {verdict}", file=sys.stderr)
+    return verdicts
+
+
+def _report(title, record):
     statuses = [s for s in Status if s <= Status.NOT_CONVERGED]
     rows = [
         [
-            f'`"{method}"`',
+            name,
             len(verdicts),
             *(sum(v.status == status for v in verdicts) for status in statuses),
             f"{max(v.error for v in verdicts):.2g}",
             sum(v.fault is not None for v in verdicts),
         ]
-        for method, verdicts in record.items()
+        for name, verdicts in record.items()
     ]
     names = [f"`{status.name}`" for status in statuses]
-    table(["method", "problems", *names, "worst error / allowed", "broken promises"], rows)
+    table([title, "problems", *names, "worst error / allowed", "broken promises"], rows)
     return sum(row[-1] for row in rows)
 
 
@@ -81,13 +107,19 @@ def nist_table(folder):
 
 def main():
     parser = argparse.ArgumentParser(prog="python -m benchmarks.accuracy", description=__doc__)
-    parser.add_argument("--only", choices=("sweep", "nist", "plot"))
+    parser.add_argument("--only", choices=("sweep", "routes", "nist", "plot"))
+    parser.add_argument(
+        "--route", nargs="+", choices=routes.ROUTES, default=routes.ROUTES, help="default: all"
+    )
     parser.add_argument("--count", type=int, default=128, help="problems in each batch")
     parser.add_argument("--seed", type=int, default=0)
     parser.add_argument("--plot", type=pathlib.Path, default="accuracy.png", metavar="FILE")
     args = parser.parse_args()
+    jax.config.update("jax_num_cpu_devices", routes.DEVICES)
 
     broken = sweep(args.count, args.seed) if args.only in (None, "sweep") else 0
+    if args.only in (None, "routes"):
+        broken += sweep_routes(args.route, args.count, args.seed)
     if args.only in (None, "nist"):
         if folder := os.environ.get("JAXLSQ_REFERENCE_DATA"):
             nist_table(pathlib.Path(folder))

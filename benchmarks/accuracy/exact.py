@@ -42,6 +42,16 @@ class Exact:
     def size(self):
         return norm(self.lengths * self.coef)
 
+    def repeated(self, times):
+        """The solution once every row occurs so many times, and the ridge is as much larger."""
+        root = np.sqrt(times)
+        return dataclasses.replace(
+            self,
+            lengths=root * self.lengths,
+            weight=times * self.weight,
+            residual=root * self.residual,
+        )
+
     def allowance(self, eps):
         """What a good QR may lose, in the coefficients of the scaled columns."""
         return eps * ((1000 + 10 * self.cond) * self.size + 10 * self.cond**2 * self.residual)

@@ -11,6 +11,8 @@ from . import exact
 
 # The largest column scale, as a share of the dtype's exponent range. At the last, squares overflow.
 SCALE_RANGES = (0, 0, 0.1, 0.3, 0.75)
+# A mild problem has full rank, squares that fit, and a condition number up to 1/eps to this power.
+MILD_POWER = 0.25
 
 
 @dataclasses.dataclass(frozen=True)
@@ -21,6 +23,29 @@ class Batch:
     y: np.ndarray
     options: dict | None
     answers: list[exact.Exact]
+
+    @classmethod
+    def of(cls, X, y, options):
+        """Find the exact answers. Each of the `options` has an entry for every problem."""
+        answers = [
+            exact.solve(
+                X[i],
+                y[i],
+                intercept=options is not None,
+                **{name: array[i] for name, array in (options or {}).items()},
+            )
+            for i in range(len(X))
+        ]
+        return cls(X, y, options, answers)
+
+    @property
+    def intercept(self):
+        return self.options is not None
+
+    @property
+    def arrays(self):
+        """The weights and the ridge, where there are any."""
+        return self.options or {}
 
     def solve(self, method):
         with warnings.catch_warnings(action="ignore", category=jaxlsq.FitWarning):
@@ -46,11 +71,11 @@ def target(rng, X, noise):
     return signal + noise * (exact.norm(signal) or 1) * residual / np.sqrt(len(X))
 
 
-def draw(rng, n, p, dtype):
+def draw(rng, n, p, dtype, mild=False):
     """X, y, weights and ridge, with every source of difficulty chosen independently."""
     info = np.finfo(dtype)
-    rank = p if rng.random() < 0.6 else rng.integers(p)
-    X = conditioned(rng, n, rank, float(info.eps) ** -rng.random())
+    rank = p if mild or rng.random() < 0.6 else rng.integers(p)
+    X = conditioned(rng, n, rank, float(info.eps) ** -(rng.random() * (MILD_POWER if mild else 1)))
     y = target(rng, X, rng.choice([0, np.sqrt(info.eps), 1, 100]))
     if rng.random() < 0.3:
         X = X + rng.normal(size=rank) * float(info.eps) ** -rng.uniform(0, 0.8, rank)
@@ -64,7 +89,7 @@ def draw(rng, n, p, dtype):
         copies = X[:, rng.integers(rank, size=p - rank)] * rng.choice([-2, -1, 0.5, 1], p - rank)
         X = rng.permutation(np.hstack([X, copies]), axis=1)
 
-    reach = int(rng.choice(SCALE_RANGES) * info.maxexp)
+    reach = int(rng.choice(SCALE_RANGES[:-1] if mild else SCALE_RANGES) * info.maxexp)
     exponents = rng.integers(-reach, reach + 1, p)
     if rng.random() < 0.3:
         exponents[:] = exponents[0]
@@ -80,16 +105,28 @@ def draw(rng, n, p, dtype):
     return [a.astype(dtype) for a in (X, y, weights, ridge)]
 
 
-def batch(driver, count, n, p, dtype, seed=0):
-    """Problems for "lstsq", for "fit", or for "weighted": `fit` with weights and ridge."""
+def batch(driver, count, n, p, dtype, seed=0, mild=0):
+    """Problems for "lstsq", for "fit", or for "weighted": `fit` with weights and ridge.
+
+    Nearly all end on the last rung. So that the answers of the fast kernels are judged too, `mild`
+    of them can be drawn from an easier range, and are then spread among the others.
+    """
     rng = np.random.default_rng([seed, n, p, np.dtype(dtype).itemsize, len(driver)])
-    problems = [draw(rng, n, p, dtype) for _ in range(count)]
+    problems = [draw(rng, n, p, dtype, mild=i * mild % count < mild) for i in range(count)]
     X, y, weights, ridge = map(np.stack, zip(*problems, strict=True))
-    options = {"weights": weights, "ridge": ridge} if driver == "weighted" else {}
-    answers = [
-        exact.solve(
-            X[i], y[i], intercept=driver != "lstsq", **{k: v[i] for k, v in options.items()}
-        )
-        for i in range(count)
-    ]
-    return Batch(X, y, None if driver == "lstsq" else options, answers)
+    options = {"lstsq": None, "fit": {}, "weighted": {"weights": weights, "ridge": ridge}}
+    return Batch.of(X, y, options[driver])
+
+
+def reweighted(batch, times):
+    """Each "weighted" problem so many times: under its own weights, then those of the next ones."""
+    own = np.arange(len(batch.X)).repeat(times)
+    lender = (own + np.arange(len(own)) % times) % len(batch.X)
+    options = {"weights": batch.arrays["weights"][lender], "ridge": batch.arrays["ridge"][own]}
+    return Batch.of(batch.X[own], batch.y[own], options)
+
+
+def without_ridge(batch):
+    if "ridge" not in batch.arrays:
+        return batch
+    return Batch.of(batch.X, batch.y, {"weights": batch.arrays["weights"]})

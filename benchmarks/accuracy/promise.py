@@ -7,6 +7,7 @@ import numpy as np
 from jaxlsq import Status
 
 from .exact import norm
+from .routes import ROUTES
 
 METHODS = ("auto", "precise", "qr", "pinv", "cholesky", "cg", "gd")
 RCOND = 32
@@ -22,30 +23,43 @@ class Verdict:
     error: float = 0.0
     """The error of an answer that claims to be right, as a share of what is allowed."""
     fault: str | None = None
+    scored: bool = False
+    """Whether the answer claimed to be right, and was compared with the exact one."""
 
 
-def judge(batch, method):
-    """One `Verdict` for each problem in the batch."""
-    result = batch.solve(method)
+def judge(batch, method, route=ROUTES["numpy"]):
+    """One `Verdict` for each problem that the route poses: the worst, if it solves many copies."""
+    batch, outcome = route.run(batch, method)
     eps = float(np.finfo(batch.X.dtype).eps)
-    centred = batch.options is not None
-    return [
-        _verdict(
-            answer,
-            method,
-            eps,
-            Status(result.status[i]),
-            result.rank[i] - centred,
-            result.coef[i].astype(float),
-            float(result.intercept[i]) if centred else None,
-        )
-        for i, answer in enumerate(batch.answers)
-    ]
+    verdicts = []
+    for i, answer in enumerate(batch.answers):
+        copies = np.column_stack([field[:, i] for field in outcome]).astype(float)
+        # Most copies agree to the bit, and comparing bits makes NaN equal to itself.
+        distinct = np.unique(copies.view(np.int64), axis=0).view(float)
+        judged = [
+            _verdict(
+                answer,
+                method,
+                eps,
+                Status(int(status)),
+                rank - batch.intercept,
+                np.array(coef),
+                intercept if batch.intercept else None,
+            )
+            for status, rank, *coef, intercept in distinct
+        ]
+        verdicts.append(max(judged, key=lambda v: (v.fault is not None, v.error)))
+    return verdicts
+
+
+def is_clear(answer, eps):
+    """Whether the problem is far enough from the rank cutoff that only one rank is right."""
+    return answer.cond * MARGIN * RCOND * eps < 1 and answer.uncentred_floor > MARGIN * eps
 
 
 def _verdict(answer, method, eps, status, rank, coef, intercept):
     full = answer.rank == len(coef)
-    clear = answer.cond * MARGIN * RCOND * eps < 1 and answer.uncentred_floor > MARGIN * eps
+    clear = is_clear(answer, eps)
     # These judge no rank: where they suspect a null direction, they promise a minimiser only.
     iterative = method in ("gd", "cg")
 
@@ -82,4 +96,5 @@ def _verdict(answer, method, eps, status, rank, coef, intercept):
     with np.errstate(all="ignore"):
         shares = {name: np.divide(e, limit) if e else 0.0 for name, (e, limit) in errors.items()}
     broken = [name for name, share in shares.items() if not share <= 1]
-    return Verdict(status, max(shares.values()), f"wrong {broken[0]}" if broken else None)
+    fault = f"wrong {broken[0]}" if broken else None
+    return Verdict(status, max(shares.values()), fault, scored=True)
