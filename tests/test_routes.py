@@ -327,7 +327,7 @@ ROUTES = (
     ON_NUMPY | ON_JAX | {"tiles": tiles, "shards": functools.partial(on_several_devices, shards)}
 )
 EVERYTHING = "intercept+weights+ridge"
-MODELS = ["bare", "intercept", "intercept+weights", "ridge", EVERYTHING]
+MODELS = ["bare", "intercept", "intercept+weights", "ridge", EVERYTHING, "wide"]
 # Each of these is a compilation, so they share the models out.
 COMPILED = [
     ("tiles", "intercept"),
@@ -337,6 +337,8 @@ COMPILED = [
     ("groups-jit", EVERYTHING),
     ("windows-jit", EVERYTHING),
     ("shards", EVERYTHING),
+    ("tiles", "wide"),
+    ("jit", "wide"),
 ]
 CASES = [(route, model) for route in ON_NUMPY for model in MODELS] + COMPILED
 
