@@ -3,31 +3,29 @@
 import importlib
 from types import ModuleType
 
-from . import plot
-from ._drivers.diagnose import diagnose
-from ._drivers.fit import fit
-from ._drivers.groups import fit_groups
-from ._drivers.lstsq import lstsq
-from ._drivers.ridge import ridge_cv
-from ._drivers.robust import fit_robust
-from ._drivers.rolling import fit_rolling
-from ._drivers.stream import ChunkError, RowSummary, fit_stream
-from ._gradient_check import GradientCheck, check_gradient
-from ._host.warning import FitWarning
-from ._objective import rss, rss_gradient
-from ._ols import ols
-from ._solvers.cg import ConjugateGradient
-from ._solvers.gd import GradientDescent
-from ._solvers.problem import Trace
-from ._statistics.aligned import GroupFit, RollingFit
-from ._statistics.covariance import HAC, Cluster
-from ._statistics.diagnostics import Diagnostics
-from ._statistics.distributions import adjust_pvalues
-from ._statistics.fit import Fit
-from ._statistics.hypothesis import FTest
-from ._statistics.path import RidgePath
-from ._statistics.robust import RobustFit
-from ._statistics.solution import Solution
+from ._api.diagnose import diagnose
+from ._api.gradient_check import GradientCheck, check_gradient
+from ._api.groups import fit_groups
+from ._api.least_squares import lstsq
+from ._api.objective import rss, rss_gradient
+from ._api.ols import ols
+from ._api.regression import fit
+from ._api.ridge import ridge_cv
+from ._api.robust import fit_robust
+from ._api.rolling import fit_rolling
+from ._api.stream import ChunkError, RowSummary, fit_stream
+from ._methods.cg import ConjugateGradient
+from ._methods.gd import GradientDescent
+from ._results.aligned import GroupFit, RollingFit
+from ._results.diagnostics import Diagnostics
+from ._results.fit import Fit
+from ._results.hypothesis import FTest, adjust_pvalues
+from ._results.ridge_path import RidgePath
+from ._results.robust_fit import RobustFit
+from ._results.solution import Solution
+from ._results.warning import FitWarning
+from ._stages.solved import Trace
+from ._statistics.sandwich import HAC, Cluster
 from ._status import Status
 
 __all__ = [
@@ -67,7 +65,7 @@ __all__ = [
 
 
 def __getattr__(name: str) -> ModuleType:
-    """`jaxlsq.sklearn` imports scikit-learn, so it loads when it is first used."""
-    if name != "sklearn":
+    """The adapters on optional extras load when they are first used."""
+    if name not in ("plot", "sklearn"):
         raise AttributeError(f"module 'jaxlsq' has no attribute {name!r}")
-    return importlib.import_module("jaxlsq.sklearn")
+    return importlib.import_module(f"jaxlsq.{name}")

@@ -20,7 +20,7 @@ import numpy as np
 
 import jaxlsq
 
-from ._solvers.solve import METHODS
+from ._methods.solve import METHODS
 
 DEFAULT_SHAPE = (50_000, 32, 3)
 # LAPACK is called once for each problem, so the error is taken over at most this many.

@@ -5,20 +5,25 @@ Each draws on `ax`, or on a new figure, and returns the axes.
 """
 
 import statistics
+from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any
 
 import jax
 import numpy as np
 
-from ._drivers.diagnose import diagnose
-from ._host.arrays import as_array
-from ._host.frames import to_numbers, wrap
+from ._api.diagnose import diagnose
+from ._inputs.conversion import ArrayInput, RowsInput, as_array
+from ._inputs.frames import to_numbers, wrap
+from ._inputs.messages import listing
+from ._kernels.arrays import Array
+from ._results.diagnostics import Diagnostics
+from ._results.evaluation import evaluate
+from ._results.fit import Fit
+from ._results.hypothesis import positions
+from ._results.new_rows import read_data, read_design
+from ._results.ridge_path import RidgePath
+from ._results.solution import Solution
 from ._statistics import inference
-from ._statistics.diagnostics import Diagnostics
-from ._statistics.fit import Fit
-from ._statistics.hypothesis import listing, positions
-from ._statistics.path import RidgePath
-from ._statistics.solution import Solution
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes
@@ -53,11 +58,11 @@ NAMED_CURVES = 10
 
 def residuals(
     fit: Fit,
-    X: Any,
-    y: Any = None,
+    X: RowsInput,
+    y: ArrayInput | None = None,
     *,
     against: str | int | None = None,
-    weights: Any = None,
+    weights: ArrayInput | None = None,
     ax: "Axes | None" = None,
 ) -> "Axes":
     """Residuals, with their trend, against the fitted values or a feature's name or position.
@@ -69,26 +74,45 @@ def residuals(
     return _residuals(_axes(ax), found, name, x)
 
 
-def qq(fit: Fit, X: Any, y: Any = None, *, weights: Any = None, ax: "Axes | None" = None) -> "Axes":
+def qq(
+    fit: Fit,
+    X: RowsInput,
+    y: ArrayInput | None = None,
+    *,
+    weights: ArrayInput | None = None,
+    ax: "Axes | None" = None,
+) -> "Axes":
     """Standardised residuals against normal quantiles. Normal errors lie along the line."""
     return _qq(_axes(ax), _diagnose_one(fit, X, y, weights)[1])
 
 
 def scale_location(
-    fit: Fit, X: Any, y: Any = None, *, weights: Any = None, ax: "Axes | None" = None
+    fit: Fit,
+    X: RowsInput,
+    y: ArrayInput | None = None,
+    *,
+    weights: ArrayInput | None = None,
+    ax: "Axes | None" = None,
 ) -> "Axes":
     """The size of the residuals against the fitted values. Constant variance has a level trend."""
     return _scale_location(_axes(ax), _diagnose_one(fit, X, y, weights)[1])
 
 
 def leverage(
-    fit: Fit, X: Any, y: Any = None, *, weights: Any = None, ax: "Axes | None" = None
+    fit: Fit,
+    X: RowsInput,
+    y: ArrayInput | None = None,
+    *,
+    weights: ArrayInput | None = None,
+    ax: "Axes | None" = None,
 ) -> "Axes":
     """Standardised residuals against leverage, with contours of Cook's distance."""
     return _leverage(_axes(ax), *_diagnose_one(fit, X, y, weights))
 
 
-def diagnostics(fit: Fit, X: Any, y: Any = None, *, weights: Any = None) -> "Figure":
+def diagnostics(
+    fit: Fit, X: RowsInput, y: ArrayInput | None = None, *, weights: ArrayInput | None = None
+) -> "Figure":
     """`residuals`, `qq`, `scale_location` and `leverage` in one figure."""
     fit, found = _diagnose_one(fit, X, y, weights)
     figure, axes = _pyplot().subplots(2, 2, figsize=(9, 7), layout="constrained")
@@ -101,8 +125,8 @@ def diagnostics(fit: Fit, X: Any, y: Any = None, *, weights: Any = None) -> "Fig
 
 def line(
     fit: Fit,
-    X: Any,
-    y: Any = None,
+    X: RowsInput,
+    y: ArrayInput | None = None,
     *,
     against: str | int | None = None,
     level: float = 0.95,
@@ -114,8 +138,8 @@ def line(
     After `ols`, `against` may be any column of the frame: all the terms that use it move together.
     """
     fit = _one(fit)
-    design, target = map(np.asarray, fit._data(X, y))
-    formula = fit._labels.formula
+    design, target = map(np.asarray, read_data(fit.solved, fit.about, X, y))
+    formula = fit.about.labels.formula
     names = fit.feature_names if formula is None else formula.variables(formula.terms)
     if against is None and len(names) != 1:
         raise ValueError(f"say which feature to plot with against=: one of {listing(names)}")
@@ -139,12 +163,12 @@ def line(
     else:
         rows[:, moving] = formula.design(formula.sweep(X, name, grid))[:, moving]
     ax.plot(grid, fit.predict(rows), color=TREND, label="Fit")
-    if fit._cov is not None and inference.df_tests(fit) > 0:
+    if fit.about.cov is not None and evaluate(inference.df_tests, fit.solved) > 0:
         mean = fit.predict_interval(rows, level, kind="confidence")
         ax.fill_between(
             grid, *mean.T, color=TREND, alpha=0.2, lw=0, label=f"{100 * level:g}% confidence"
         )
-        if fit._log_weights is None:
+        if fit.solved.factor.log_weights is None:
             new = fit.predict_interval(rows, level)
             ax.plot(
                 grid, new, color=GUIDE, lw=1, ls="--", label=[f"{100 * level:g}% prediction", None]
@@ -155,7 +179,11 @@ def line(
 
 
 def coefficients(
-    fit: Fit, names: Any = None, *, level: float = 0.95, ax: "Axes | None" = None
+    fit: Fit,
+    names: str | Sequence[str] | None = None,
+    *,
+    level: float = 0.95,
+    ax: "Axes | None" = None,
 ) -> "Axes":
     """Estimates with their confidence intervals, or for a large batch their distribution.
 
@@ -166,7 +194,7 @@ def coefficients(
         ax: Where to draw.
     """
     fit = jax.tree.map(np.asarray, fit)
-    known, formula = fit.param_names, fit._labels.formula
+    known, formula = fit.param_names, fit.about.labels.formula
     if names is None:
         chosen = list(range(int(fit.has_intercept), len(known))) or [0]
     else:
@@ -174,9 +202,10 @@ def coefficients(
         chosen = [j for name in np.atleast_1d(names) for j in positions(str(name), known, terms)]
     if len(chosen) > MAX_PARAMETERS:
         raise ValueError(f"{len(chosen)} parameters are too many to show; choose some with names=")
-    estimates = inference.parameters(fit).reshape(-1, len(known))[:, chosen]
+    estimates = np.asarray(evaluate(inference.parameters, fit.solved))
+    estimates = estimates.reshape(-1, len(known))[:, chosen]
     ax, count, shown = _axes(ax), len(estimates), [_text(known[j]) for j in chosen]
-    keys = fit._labels.keys
+    keys = fit.about.labels.keys
     in_time = keys is not None and not keys.integers_are_labels and len(keys.columns) == 1
     in_time = in_time and fit.status.ndim == 1
 
@@ -186,8 +215,10 @@ def coefficients(
         title = f"Estimates of {count} fits: median, middle 50% and 95%"
     else:
         limits = np.full((count, len(chosen), 2), np.nan)
-        if fit._cov is not None:
-            limits = inference.conf_int(fit, level=level).reshape(count, -1, 2)[:, chosen]
+        if fit.about.cov is not None:
+            every = np.asarray(fit.conf_int(level))
+            every = every.swapaxes(-3, -2) if fit.about.several_targets else every
+            limits = every.reshape(count, -1, 2)[:, chosen]
         title = "Estimates" + (
             f" with {100 * level:g}% intervals" if np.isfinite(limits).any() else ""
         )
@@ -275,14 +306,14 @@ def ridge_path(path: RidgePath) -> "Figure":
     return figure
 
 
-def _residuals(ax: "Axes", found: Diagnostics, name: str, x: np.ndarray) -> "Axes":
+def _residuals(ax: "Axes", found: Diagnostics, name: str, x: Array) -> "Axes":
     ax.axhline(0, color=GUIDE, lw=0.8)
     _scatter(ax, x, found.residuals, found, trend=True)
     return _label(ax, "Residuals", name, "Residual")
 
 
 def _qq(ax: "Axes", found: Diagnostics) -> "Axes":
-    values = found.standardised
+    values = np.asarray(found.standardised)
     order = np.argsort(values)[: np.isfinite(values).sum()]
     expected, quantile = np.full(len(values), np.nan), statistics.NormalDist().inv_cdf
     expected[order] = [quantile((i + 0.625) / (len(order) + 0.25)) for i in range(len(order))]
@@ -324,8 +355,9 @@ def _pinned(found: Diagnostics) -> np.ndarray:
 
 
 def _scatter(
-    ax: "Axes", x: np.ndarray, y: np.ndarray, found: Diagnostics | None = None, trend: bool = False
+    ax: "Axes", x: Array, y: Array, found: Diagnostics | None = None, trend: bool = False
 ) -> None:
+    x, y = np.asarray(x), np.asarray(y)
     shown = np.isfinite(x) & np.isfinite(y)
     crowding = max(shown.sum() / 200, 1)
     style = {
@@ -389,8 +421,8 @@ def _distribution(ax: "Axes", row: int, values: np.ndarray) -> None:
 def _problem_names(fit: Fit) -> list[str]:
     axes: list[Any] = [range(size) for size in fit.status.shape]
     if fit.keys is not None:
-        axes[-1 - fit._several_targets] = fit.keys
-    if fit._several_targets:
+        axes[-1 - fit.about.several_targets] = fit.keys
+    if fit.about.several_targets:
         axes[-1] = fit.target_names
     names = (
         ", ".join(str(axis[i]) for axis, i in zip(axes, at, strict=True))
@@ -410,18 +442,23 @@ def _one(fit: Fit) -> Fit:
     return jax.tree.map(np.asarray, fit)
 
 
-def _diagnose_one(fit: Fit, X: Any, y: Any, weights: Any) -> tuple[Fit, Diagnostics]:
+def _diagnose_one(
+    fit: Fit, X: RowsInput, y: ArrayInput | None, weights: ArrayInput | None
+) -> tuple[Fit, Diagnostics]:
     fit = _one(fit)
-    X, y, weights = (np.asarray(a) if isinstance(a, jax.Array) else a for a in (X, y, weights))
-    return fit, diagnose(fit, X, y, weights=weights)
+    return fit, diagnose(fit, _on_numpy(X), _on_numpy(y), weights=_on_numpy(weights))
 
 
-def _feature(fit: Fit, X: Any, which: str | int) -> tuple[str, np.ndarray]:
+def _on_numpy(value: Any) -> Any:
+    return np.asarray(value) if isinstance(value, jax.Array) else value
+
+
+def _feature(fit: Fit, X: RowsInput, which: str | int) -> tuple[str, np.ndarray]:
     """The name and values of a feature, or of another column of the frame."""
     names = fit.feature_names
     name = which if isinstance(which, str) else names[which]
     if name in names:
-        return name, np.asarray(fit._design(X))[:, names.index(name)]
+        return name, np.asarray(read_design(fit.solved, fit.about, X))[:, names.index(name)]
     if isinstance(X, dict) and name in X:
         return name, np.asarray(as_array(name, X[name]))
     if wrap("X", X) is None:

@@ -1,16 +1,19 @@
 """Estimators with scikit-learn's names and shapes. They need the `sklearn` extra."""
 
+from collections.abc import Callable, Iterable
 from typing import Any, ClassVar, Self
 
 import numpy as np
 
-from ._drivers.fit import fit
-from ._drivers.ridge import ridge_cv
-from ._statistics.fit import Fit
+from ._api.regression import fit
+from ._api.ridge import ridge_cv
+from ._inputs.conversion import ArrayInput
+from ._results.fit import Fit
+from ._results.state import FORMAT, check_format
 
 try:
     from sklearn.base import BaseEstimator, MultiOutputMixin, RegressorMixin
-    from sklearn.model_selection import GridSearchCV
+    from sklearn.model_selection import BaseCrossValidator, GridSearchCV
     from sklearn.utils.validation import check_array, check_is_fitted, validate_data
 except ImportError as error:
     raise ImportError(
@@ -28,7 +31,16 @@ class _Linear(MultiOutputMixin, RegressorMixin, BaseEstimator):
 
     fit_intercept: bool
 
-    def predict(self, X: Any) -> np.ndarray:
+    def __getstate__(self) -> dict[str, Any]:
+        """The parameters and the fitted arrays, with the format's version."""
+        return dict(vars(self), _jaxlsq_format=FORMAT)
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        fields = dict(state)
+        check_format(fields.pop("_jaxlsq_format", 0), "the pickle")
+        super().__setstate__(fields)
+
+    def predict(self, X: ArrayInput) -> np.ndarray:
         """The fitted values at the rows of `X`."""
         check_is_fitted(self)
         return validate_data(self, X, reset=False, dtype=FLOATS) @ self.coef_.T + self.intercept_
@@ -84,11 +96,11 @@ class LinearRegression(_Linear):
         self.n_jobs = n_jobs
         self.positive = positive
 
-    def fit(self, X: Any, y: Any, sample_weight: Any = None) -> Self:
+    def fit(self, X: ArrayInput, y: ArrayInput, sample_weight: ArrayInput | None = None) -> Self:
         X, y, options = self._read(X, y, sample_weight)
         result = fit(X, y, **options)
         self.rank_ = int(result.rank.max()) - int(self.fit_intercept)
-        self._root, self._size = result._factor.root, min(X.shape)
+        self._root, self._size = result.solved.factor.root, min(X.shape)
         return self._keep(result, squeeze=False)
 
     @property
@@ -121,7 +133,7 @@ class Ridge(_Linear):
 
     def __init__(
         self,
-        alpha: Any = 1.0,
+        alpha: ArrayInput = 1.0,
         *,
         fit_intercept: bool = True,
         copy_X: bool = True,
@@ -129,7 +141,7 @@ class Ridge(_Linear):
         tol: float = 1e-4,
         solver: str = "auto",
         positive: bool = False,
-        random_state: Any = None,
+        random_state: int | np.random.RandomState | None = None,
     ) -> None:
         self.alpha = alpha
         self.fit_intercept = fit_intercept
@@ -140,7 +152,7 @@ class Ridge(_Linear):
         self.positive = positive
         self.random_state = random_state
 
-    def fit(self, X: Any, y: Any, sample_weight: Any = None) -> Self:
+    def fit(self, X: ArrayInput, y: ArrayInput, sample_weight: ArrayInput | None = None) -> Self:
         X, y, options = self._read(X, y, sample_weight)
         alpha, targets = _check_penalties("alpha", self.alpha), y[0].size
         self.n_iter_, self.solver_ = 1, "auto"
@@ -169,11 +181,11 @@ class RidgeCV(_Linear):
 
     def __init__(
         self,
-        alphas: Any = (0.1, 1.0, 10.0),
+        alphas: ArrayInput = (0.1, 1.0, 10.0),
         *,
         fit_intercept: bool = True,
-        scoring: Any = None,
-        cv: Any = None,
+        scoring: str | Callable[..., float] | None = None,
+        cv: int | BaseCrossValidator | Iterable[tuple[ArrayInput, ArrayInput]] | None = None,
         gcv_mode: str | None = None,
         store_cv_results: bool = False,
         alpha_per_target: bool = False,
@@ -186,7 +198,7 @@ class RidgeCV(_Linear):
         self.store_cv_results = store_cv_results
         self.alpha_per_target = alpha_per_target
 
-    def fit(self, X: Any, y: Any, sample_weight: Any = None) -> Self:
+    def fit(self, X: ArrayInput, y: ArrayInput, sample_weight: ArrayInput | None = None) -> Self:
         X, y, options = self._read(X, y, sample_weight)
         alphas = _check_penalties("alphas", self.alphas)
         if self.cv is not None:

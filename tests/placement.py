@@ -1,6 +1,5 @@
 """Ways to make small problems run where only large or sharded ones would."""
 
-import importlib.util
 import os
 import pathlib
 import pickle
@@ -8,14 +7,14 @@ import subprocess
 import sys
 import tempfile
 
+from jaxlsq._kernels import sizes
+
 DEVICES = 4
-SIZES = "jaxlsq._kernels.sizes"
 
 
 def compile_tiles(monkeypatch):
     """Have NumPy batches of any size compiled in tiles, for the rest of one test."""
-    if importlib.util.find_spec(SIZES):
-        monkeypatch.setattr(f"{SIZES}.MODEST_BYTES", 0, raising=False)
+    monkeypatch.setattr(sizes, "MODEST_BYTES", 0)
 
 
 def on_several_devices(function, *arguments):

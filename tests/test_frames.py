@@ -16,7 +16,7 @@ from numpy.testing import assert_allclose, assert_array_equal
 from scipy import stats
 
 from jaxlsq import Cluster, fit, ols
-from jaxlsq._host.arrays import as_array
+from jaxlsq._inputs.conversion import as_array
 
 N = 30
 RNG = np.random.default_rng(0)

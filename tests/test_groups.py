@@ -11,6 +11,7 @@ import statsmodels.api as sm
 import jaxlsq
 from benchmarks import meters
 from jaxlsq import FitWarning, Status, fit_groups
+from jaxlsq._sources.runs import buckets
 from tests.planted import lapack
 
 close = np.testing.assert_allclose
@@ -75,14 +76,12 @@ def test_two_hundred_sizes_take_few_compilations():
 
 
 def test_tiny_groups_are_not_padded_to_a_huge_one():
-    from jaxlsq._drivers.runs import _buckets
-
     for sizes in (np.r_[10**6, np.full(10**5, 10)], 10**6 // np.arange(1, 10**5)):
-        buckets = list(_buckets(sizes, least=5))
-        assert sorted(np.concatenate([runs for _, runs in buckets])) == list(range(len(sizes)))
-        assert all(rows >= sizes[runs].max() for rows, runs in buckets)
-        assert sum(rows * len(runs) for rows, runs in buckets) < 2.5 * sizes.sum()
-        assert len(buckets) <= 10
+        found = list(buckets(sizes, least=5))
+        assert sorted(np.concatenate([runs for _, runs in found])) == list(range(len(sizes)))
+        assert all(rows >= sizes[runs].max() for rows, runs in found)
+        assert sum(rows * len(runs) for rows, runs in found) < 2.5 * sizes.sum()
+        assert len(found) <= 10
 
 
 @pytest.mark.parametrize("library", [pd.DataFrame, pl.DataFrame])

@@ -11,7 +11,7 @@ import statsmodels.api as sm
 
 import jaxlsq
 from jaxlsq import FitWarning, Status, fit_rolling
-from jaxlsq._drivers import scans
+from jaxlsq._kernels import sizes
 
 close = np.testing.assert_allclose
 pytestmark = pytest.mark.filterwarnings("error::jaxlsq.FitWarning")
@@ -78,8 +78,8 @@ def test_windows_equal_separate_fits(kind):
 @pytest.mark.parametrize("kind", ["span", "both"])
 @pytest.mark.slow
 def test_the_tree_gives_the_same_windows(kind, monkeypatch):
-    monkeypatch.setattr(scans, "SHORT_WINDOW", 0)
-    monkeypatch.setattr(scans, "GATHERED_ROWS", 0)
+    monkeypatch.setattr(sizes, "SHORT_WINDOW", 0)
+    monkeypatch.setattr(sizes, "GATHERED_ROWS", 0)
     (x, y, w), (options, W) = series(), WINDOWS[kind]
     f = fit_rolling(x, y, weights=w, min_obs=4, method="qr", **options)
     close(np.c_[f.params, f.stderr[:, 1]], separately(x, y, W * w, 4)[0], rtol=1e-9)
@@ -87,7 +87,7 @@ def test_the_tree_gives_the_same_windows(kind, monkeypatch):
 
 @pytest.mark.parametrize("window", [50, 100])
 def test_windows_cross_tiles(window, monkeypatch):
-    monkeypatch.setattr(scans, "TILE_BYTES", 0)  # Tiles of 256 steps keep blocks of 64 whole.
+    monkeypatch.setattr(sizes, "SCAN_BYTES", 0)  # Tiles of 256 steps keep blocks of 64 whole.
     x, y, w = series()
     f = fit_rolling(x, y, window, weights=w, min_obs=4)
     close(f.params, separately(x, y, (window > AGE) * w, 4)[0][:, :2], rtol=1e-9)

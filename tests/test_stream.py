@@ -86,8 +86,8 @@ def test_parquet_batches_with_named_targets_and_their_own_gaps(tmp_path):
 
 
 def test_a_long_memory_map_is_read_in_slices(tmp_path, monkeypatch):
-    monkeypatch.setattr("jaxlsq._drivers.stream.TILE_BYTES", 1)
-    monkeypatch.setattr("jaxlsq._drivers.stream.MIN_ROWS", 255)
+    monkeypatch.setattr("jaxlsq._kernels.sizes.STREAM_BYTES", 1)
+    monkeypatch.setattr("jaxlsq._kernels.sizes.LEAF_ROWS", 255)
     X, y, w = rows(256 * 70 + 200)
     np.save(tmp_path / "X.npy", X)
     f = fit_stream([(np.load(tmp_path / "X.npy", mmap_mode="r"), y, w)])

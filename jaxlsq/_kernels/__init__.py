@@ -1,1 +1,1 @@
-"""Arithmetic on batches of small matrices, and every choice of it by shape and platform."""
+"""Arithmetic on batches of small matrices, for NumPy and JAX alike, and the table of sizes."""

@@ -1,7 +1,7 @@
 """Vectors and triangles cut into blocks of columns, so that one algorithm serves every size.
 
 A large batch of few columns is cut into single columns. Each number is then its own array over
-the batch, and XLA fuses the arithmetic into a few vectorised loops. Anything else is one block,
+the batch, and the arithmetic becomes a few long, vectorised loops. Anything else is one block,
 and goes to the platform's library.
 """
 
@@ -11,22 +11,19 @@ import operator
 from collections.abc import Iterable
 from typing import NamedTuple
 
-import jax.numpy as jnp
-from jax import Array
-
+from . import sizes
+from .arrays import Array, join, namespace
 from .factorisations import inverse_cholesky
-from .products import FUSED_COLUMNS, dot, matvec, vecmat
-
-# Under this many matrices, LAPACK's cost per call is less than that of compiling single columns.
-UNROLLED_BATCH = 256
+from .products import dot, matvec, vecmat
 
 Vector = list[Array]  # blocks [..., width]
 Upper = dict[tuple[int, int], Array]  # blocks [..., width, width] at (i, j) for i ≤ j
 
 
-def is_unrolled(p: int, batch: tuple[int, ...]) -> bool:
-    """Whether a batch of problems with p columns is cut into single columns."""
-    return p <= FUSED_COLUMNS and math.prod(batch) >= UNROLLED_BATCH
+def count_for(p: int, batch: tuple[int, ...]) -> int:
+    """How many blocks suit a batch of problems with p columns: p or 1."""
+    is_unrolled = p <= sizes.FUSED_COLUMNS and math.prod(batch) >= sizes.UNROLLED_BATCH
+    return p if is_unrolled else 1
 
 
 def cut(v: Array, count: int) -> Vector:
@@ -34,31 +31,50 @@ def cut(v: Array, count: int) -> Vector:
     return [v] if count == 1 else [v[..., j : j + 1] for j in range(count)]
 
 
-def cut_upper(A: Array, count: int) -> Upper:
-    """The upper triangle of `A` `[..., p, p]` in `count` blocks a side."""
-    if count == 1:
-        return {(0, 0): A}
-    return {(i, j): A[..., i : i + 1, j : j + 1] for j in range(count) for i in range(j + 1)}
+def recut(v: Vector, count: int) -> Vector:
+    return v if len(v) == count else cut(join(v), count)
 
 
-def join(v: Vector) -> Array:
-    return jnp.concatenate(jnp.broadcast_arrays(*v), -1)
+def recut_upper(A: Upper, count: int) -> Upper:
+    """The symmetric matrix whose upper triangle is `A`, in `count` blocks a side."""
+    side = max(A)[0] + 1
+    if side == count:
+        return A
+    if side == 1:
+        whole = A[0, 0]
+        return {
+            (i, j): whole[..., i : i + 1, j : j + 1] for j in range(count) for i in range(j + 1)
+        }
+    return {(0, 0): _square([A[min(i, j), max(i, j)] for i in range(side) for j in range(side)])}
+
+
+def _square(entries: Vector) -> Array:
+    flat, side = join(entries), math.isqrt(len(entries))
+    return flat.reshape(*flat.shape[:-2], side, side)
 
 
 def add(terms: Iterable[Array]) -> Array:
     return functools.reduce(operator.add, terms)
 
 
+def times(u: Iterable[Array], v: Iterable[Array]) -> Vector:
+    return list(map(operator.mul, u, v))
+
+
 def inner(u: Iterable[Array], v: Iterable[Array]) -> Array:
     return add(map(dot, u, v))
 
 
-def largest(v: Iterable[Array]) -> Array:
-    return functools.reduce(jnp.maximum, (block.max(-1) for block in v))
+def largest(v: Vector) -> Array:
+    if len(v) == 1:
+        return v[0].max(-1)
+    return functools.reduce(namespace(*v).maximum, v)[..., 0]
 
 
-def every(v: Iterable[Array]) -> Array:
-    return functools.reduce(operator.and_, (block.all(-1) for block in v))
+def smallest(v: Vector) -> Array:
+    if len(v) == 1:
+        return v[0].min(-1)
+    return functools.reduce(namespace(*v).minimum, v)[..., 0]
 
 
 class Root(NamedTuple):
@@ -70,7 +86,7 @@ class Root(NamedTuple):
     @classmethod
     def of(cls, G: Upper) -> "Root":
         """Factor `G = RᵀR` and invert R. The result is not finite unless G is positive definite."""
-        side = max(G)[0] + 1
+        side, xp = max(G)[0] + 1, namespace(G[0, 0])
         if side == 1:
             return cls({(0, 0): inverse_cholesky(G[0, 0])}, side)
         # Each entry ends in a division, which XLA will not recompute in every loop that uses it.
@@ -79,7 +95,7 @@ class Root(NamedTuple):
         for i in range(side):
             for j in range(i, side):
                 rest = G[i, j] - add(R[k, i] * R[k, j] for k in range(i)) if i else G[i, j]
-                R[i, j] = jnp.sqrt(rest) if j == i else rest / R[i, i]
+                R[i, j] = xp.sqrt(rest) if j == i else rest / R[i, i]
             W[i, i] = 1 / R[i, i]
             for k in range(i):
                 W[k, i] = -add(W[k, m] * R[m, i] for m in range(k, i)) / R[i, i]
@@ -87,27 +103,28 @@ class Root(NamedTuple):
 
     def whiten(self, v: Vector) -> Vector:
         """`Wᵀ v`."""
-        return [
-            add(vecmat(v[i], self.blocks[i, j][..., None, :, :]) for i in range(j + 1))
-            for j in range(self.side)
-        ]
+        if self.side == 1:
+            return [vecmat(v[0], self.blocks[0, 0][..., None, :, :])]
+        return [add(v[i] * self.blocks[i, j] for i in range(j + 1)) for j in range(self.side)]
 
     def apply(self, v: Vector) -> Vector:
         """`W v`."""
-        return [
-            add(matvec(self.blocks[i, j][..., None, :, :], v[j]) for j in range(i, self.side))
-            for i in range(self.side)
-        ]
+        if self.side == 1:
+            return [matvec(self.blocks[0, 0][..., None, :, :], v[0])]
+        columns = range(self.side)
+        return [add(self.blocks[i, j] * v[j] for j in columns[i:]) for i in columns]
 
     def variance(self) -> Vector:
         """The diagonal of `G⁻¹`, with no axis of targets."""
+        if self.side == 1:
+            return [dot(self.blocks[0, 0], self.blocks[0, 0])]
         rows = ([self.blocks[i, j] for j in range(i, self.side)] for i in range(self.side))
-        return [inner(row, row) for row in rows]
+        return [add(times(row, row))[..., 0] for row in rows]
 
     def joined(self) -> Array:
         """W as one array `[..., p, p]`."""
+        first, side = self.blocks[0, 0], range(self.side)
         if self.side == 1:
-            return self.blocks[0, 0]
-        zero, side = jnp.zeros_like(self.blocks[0, 0]), range(self.side)
-        flat = join([self.blocks.get((i, j), zero) for i in side for j in side])
-        return flat.reshape(*flat.shape[:-2], self.side, self.side)
+            return first
+        zero = namespace(first).zeros_like(first)
+        return _square([self.blocks.get((i, j), zero) for i in side for j in side])

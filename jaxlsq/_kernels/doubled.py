@@ -1,9 +1,11 @@
 """Arithmetic in twice the working precision, and exact scaling by powers of two."""
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
-import jax.numpy as jnp
-from jax import Array, lax
+import numpy as np
+from jax import lax
+
+from .arrays import Array, bitcast, is_jax, namespace
 
 
 class Doubled(NamedTuple):
@@ -14,7 +16,7 @@ class Doubled(NamedTuple):
 
     @classmethod
     def of(cls, value: Array) -> "Doubled":
-        return cls(value, jnp.zeros_like(value))
+        return cls(value, namespace(value).zeros_like(value))
 
     def rounded(self) -> Array:
         return self.hi + self.lo
@@ -23,7 +25,7 @@ class Doubled(NamedTuple):
         """The same number with `lo` under half a unit in the last place of `hi`."""
         return two_sum(self.hi, self.lo)
 
-    def at(self, *index: object) -> "Doubled":
+    def at(self, *index: Any) -> "Doubled":
         return Doubled(self.hi[index], self.lo[index])
 
     def plus(self, other: "Doubled") -> "Doubled":
@@ -35,8 +37,16 @@ class Doubled(NamedTuple):
         return Doubled(hi, error + self.lo * factor)
 
     def sum(self, axis: int) -> "Doubled":
-        zero = jnp.zeros((), self.hi.dtype)
-        return lax.reduce(self, Doubled(zero, zero), Doubled.plus, (axis % self.hi.ndim,))
+        if is_jax(self.hi):
+            zero = np.zeros((), self.hi.dtype)
+            return lax.reduce(self, Doubled(zero, zero), Doubled.plus, (axis % self.hi.ndim,))
+        terms = Doubled(*(np.moveaxis(part, axis, 0) for part in self))
+        while (half := len(terms.hi) // 2) > 0:
+            pairs = terms.at(slice(half)).plus(terms.at(slice(half, 2 * half)))
+            if len(terms.hi) % 2:
+                pairs.hi[0], pairs.lo[0] = pairs.at(0).plus(terms.at(-1))
+            terms = pairs
+        return terms.at(0)
 
 
 def two_sum(a: Array, b: Array) -> Doubled:
@@ -59,26 +69,34 @@ def two_product(a: Array, b: Array) -> Doubled:
 
 
 def _bits(value: Array) -> Array:
-    return lax.bitcast_convert_type(value, jnp.dtype(f"int{8 * value.dtype.itemsize}"))
+    return bitcast(value, np.dtype(f"int{8 * value.dtype.itemsize}"))
 
 
 def _halves(value: Array) -> Doubled:
-    dropped = jnp.finfo(value.dtype).nmant // 2 + 1
-    hi = lax.bitcast_convert_type(_bits(value) & -(1 << dropped), value.dtype)
+    dropped = np.finfo(value.dtype).nmant // 2 + 1
+    hi = bitcast(_bits(value) & -(1 << dropped), value.dtype)
     return Doubled(hi, value - hi)
+
+
+def _normal(power: Array, info: np.finfo) -> Array:
+    """`power`, kept where both its power of two and the reciprocal of that are normal numbers."""
+    xp = namespace(power)
+    return xp.minimum(xp.maximum(power, info.minexp), -info.minexp)
 
 
 def exponent(magnitude: Array) -> Array:
     """`floor(log2(magnitude))`, kept where its power of two has a normal reciprocal; 0 for 0."""
-    info = jnp.finfo(magnitude.dtype)
+    info = np.finfo(magnitude.dtype)
     unbiased = (_bits(magnitude) >> info.nmant) - (info.maxexp - 1)
-    return jnp.where(magnitude > 0, jnp.clip(unbiased, info.minexp, -info.minexp), 0)
+    return namespace(magnitude).where(magnitude > 0, _normal(unbiased, info), 0)
 
 
 def times_power_of_two(value: Array, power: Array) -> Array:
     """`value * 2**power`, exact unless the result leaves the dtype's range."""
-    info = jnp.finfo(value.dtype)
+    if not is_jax(value, power) and np.size(power) == np.size(value):
+        return np.ldexp(value, power)
+    info = np.finfo(value.dtype)
     for part in (power >> 1, power - (power >> 1)):
-        biased = jnp.clip(part, info.minexp, -info.minexp) + (info.maxexp - 1)
-        value = value * lax.bitcast_convert_type(biased << info.nmant, value.dtype)
+        biased = _normal(part, info) + (info.maxexp - 1)
+        value = value * bitcast(biased << info.nmant, value.dtype)
     return value

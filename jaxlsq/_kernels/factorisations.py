@@ -1,4 +1,4 @@
-"""Cholesky, QR, SVD and triangular solves for batches of matrices."""
+"""Cholesky, QR, SVD and triangular solves for batches of matrices. None of them ever raises."""
 
 import functools
 import math
@@ -7,16 +7,16 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
-from jax import Array, lax
+import numpy as np
+from jax import lax
 
-from .products import FUSED_COLUMNS
+from . import sizes
+from .arrays import Array, choose, is_jax, namespace
+from .products import diagonal, identity_like
 
 # Before this release a batched LAPACK call blocks a CPU pool thread while it waits for the others,
 # so that two calls at once can deadlock. Calls on single matrices do not use the pool.
 SAFE_BATCHED_LAPACK = (0, 12)
-# For so many matrices of so few columns, loops across the batch beat a call to LAPACK for each.
-# Older releases of XLA do not vectorise them.
-ACROSS_BATCH, ACROSS_COLUMNS = 64, 24 if jax.__version_info__ >= (0, 12) else 0
 
 
 def _lapack(routine: Callable[..., Any]) -> Callable[..., Any]:
@@ -32,25 +32,34 @@ def _lapack(routine: Callable[..., Any]) -> Callable[..., Any]:
 
     @functools.wraps(routine)
     def dispatch(*matrices: Array) -> Any:
-        if math.prod(matrices[0].shape[:-2]) <= 1:
+        if not is_jax(*matrices) or math.prod(matrices[0].shape[:-2]) <= 1:
             return routine(*matrices)
         return lax.platform_dependent(*matrices, cpu=one_by_one, default=routine)
 
     return dispatch
 
 
-def identity_like(A: Array) -> Array:
-    """Identity matrices with the leading axes, row count and dtype of `A`."""
-    return jnp.broadcast_to(jnp.eye(A.shape[-2], dtype=A.dtype), (*A.shape[:-1], A.shape[-2]))
-
-
 def inverse_cholesky(G: Array) -> Array:
     """The upper triangle W with `W Wᵀ = G⁻¹`; not finite unless G is positive definite."""
     if G.shape[-1] == 1:
-        return 1 / jnp.sqrt(G)
-    if G.shape[-1] > ACROSS_COLUMNS or math.prod(G.shape[:-2]) < ACROSS_BATCH:
+        return 1 / namespace(G).sqrt(G)
+    if not is_jax(G):
+        return _inverse_cholesky_numpy(G)
+    if G.shape[-1] > sizes.ACROSS_COLUMNS or math.prod(G.shape[:-2]) < sizes.ACROSS_BATCH:
         return _inverse_cholesky(G)
     return lax.platform_dependent(G, cpu=_inverse_cholesky_across, default=_inverse_cholesky)
+
+
+def _inverse_cholesky_numpy(G: Array) -> Array:
+    """NumPy refuses a whole batch for one matrix, so that one is found by halving."""
+    try:
+        return np.linalg.inv(np.linalg.cholesky(G).mT)
+    except np.linalg.LinAlgError:
+        flat = G.reshape(-1, *G.shape[-2:])
+        if len(flat) == 1:
+            return np.full_like(G, np.nan)
+        halves = flat[: len(flat) // 2], flat[len(flat) // 2 :]
+        return np.concatenate(list(map(_inverse_cholesky_numpy, halves))).reshape(G.shape)
 
 
 def _inverse_cholesky_across(G: Array) -> Array:
@@ -81,35 +90,41 @@ def _inverse_cholesky(G: Array) -> Array:
 @_lapack
 def triangle(A: Array) -> Array:
     """R of the Householder QR of `A` `[..., n, p]`, with `min(n, p)` rows."""
-    # Without the barrier, XLA brings the whole input behind a tile into LAPACK's column order.
-    return jnp.linalg.qr(lax.optimization_barrier(A.ravel()).reshape(A.shape), mode="r")
+    if is_jax(A):
+        # Without the barrier, XLA brings the whole input behind a tile into LAPACK's column order.
+        A = lax.optimization_barrier(A.ravel()).reshape(A.shape)
+    return namespace(A).linalg.qr(A, mode="r")
 
 
 @_lapack
 def qr(A: Array) -> tuple[Array, Array]:
     """The thin Householder QR of `A`, for the few uses that need Q itself."""
-    Q, R = jnp.linalg.qr(A)
+    Q, R = namespace(A).linalg.qr(A)
     return Q, R
 
 
 def solve_upper(R: Array, B: Array) -> Array:
-    """`R⁻¹ B` by back substitution."""
-    if max(B.shape[-2:]) > FUSED_COLUMNS or math.prod(R.shape[:-2]) < ACROSS_BATCH:
+    """`R⁻¹ B` by back substitution; not finite if R is singular."""
+    if max(B.shape[-2:]) > sizes.FUSED_COLUMNS or math.prod(R.shape[:-2]) < sizes.ACROSS_BATCH:
         return _solve_upper(R, B)
     rows: dict[int, Array] = {}
     for i in reversed(range(R.shape[-1])):
         known = sum(R[..., i, j, None] * row for j, row in rows.items())
         rows[i] = (B[..., i, :] - known) / R[..., i, i, None]
-    return jnp.stack([rows[i] for i in sorted(rows)], -2)
+    return namespace(R).stack([rows[i] for i in sorted(rows)], -2)
 
 
 @_lapack
 def _solve_upper(R: Array, B: Array) -> Array:
-    return lax.linalg.triangular_solve(R, B, left_side=True, lower=False)
+    if is_jax(R):
+        return lax.linalg.triangular_solve(R, B, left_side=True, lower=False)
+    # NumPy has no triangular solve, but its LU of an upper triangle neither pivots nor rounds.
+    regular = (abs(diagonal(R)) >= np.finfo(R.dtype).tiny).all(-1) & np.isfinite(R).all((-2, -1))
+    return choose(regular, np.linalg.solve(choose(regular, R, identity_like(R)), B), np.nan)
 
 
 @_lapack
 def svd(A: Array) -> tuple[Array, Array, Array]:
     """The thin SVD `U, s, Vᵀ`. `A` must be finite: LAPACK can spin for ever on an infinity."""
-    U, s, Vt = jnp.linalg.svd(A, full_matrices=False)
+    U, s, Vt = namespace(A).linalg.svd(A, full_matrices=False)
     return U, s, Vt

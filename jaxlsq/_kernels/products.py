@@ -1,47 +1,46 @@
-"""Matrix products and sums. Leading axes broadcast, and a shared operand is never copied."""
+"""Matrix products and lengths. Leading axes broadcast, and a shared operand is never copied."""
 
 import functools
 import math
 import operator
-from collections.abc import Sequence
 
 import jax.numpy as jnp
-from jax import Array, lax
+import numpy as np
+from jax import lax
 
-# Sums that one fused loop carries; more than this no longer fit in the CPU's registers.
-SUMS_PER_PASS = 15
-# Up to this many columns, fused loops beat a library's matrix product.
-FUSED_COLUMNS = 8
-# A sum of up to this many products is faster written out than as a reduction.
-UNROLLED_TERMS = 16
+from . import sizes
+from .arrays import Array, barrier, constant, is_jax, lift, namespace, nonzero, safe_sqrt
+from .reductions import sums
 
 # Anything lower lets a GPU round float32 operands to ten bits.
 einsum = functools.partial(jnp.einsum, precision=lax.Precision.HIGHEST)
-matmul = functools.partial(jnp.matmul, precision=lax.Precision.HIGHEST)
 
 
-def sums(terms: Sequence[Array]) -> list[Array]:
-    """Sum each term over its last axis, reading their common inputs as few times as possible."""
-    terms = jnp.broadcast_arrays(*terms)
-    size = math.ceil(len(terms) / math.ceil(len(terms) / SUMS_PER_PASS))
-    totals: list[Array] = []
-    for start in range(0, len(terms), size):
-        group = tuple(terms[start : start + size])
-        zeros = tuple(jnp.zeros((), term.dtype) for term in group)
-        totals += lax.reduce(
-            group, zeros, lambda a, b: tuple(map(operator.add, a, b)), (group[0].ndim - 1,)
-        )
-    return totals
+def matmul(A: Array, B: Array) -> Array:
+    if is_jax(A, B):
+        return jnp.matmul(A, B, precision=lax.Precision.HIGHEST)
+    if B.ndim > 2 and A.ndim >= B.ndim and 0 < B.size == B.shape[-2] * B.shape[-1]:
+        # NumPy would call BLAS once for each matrix of A.
+        rows = A.reshape(-1, A.shape[-1]) @ B.reshape(B.shape[-2:])
+        return rows.reshape(*A.shape[:-1], B.shape[-1])
+    return A @ B
+
+
+def cross(A: Array, B: Array) -> Array:
+    """`AᵀB`."""
+    return einsum("...ni,...nj->...ij", A, B) if is_jax(A, B) else A.mT @ B
 
 
 def is_shared(A: Array, v: Array) -> bool:
     """Whether each matrix of `A` `[..., n, p]` meets several vectors of `v` `[..., m]`."""
     batch = A.shape[:-2]
-    return math.prod(batch) < math.prod(jnp.broadcast_shapes(batch, v.shape[:-1]))
+    return math.prod(batch) < math.prod(np.broadcast_shapes(batch, v.shape[:-1]))
 
 
 def matvec(A: Array, v: Array) -> Array:
     """`A v` for `A` `[..., n, p]` and `v` `[..., p]`."""
+    if not is_jax(A, v):
+        return vecmat(v, A.mT)
     if A.shape[-1] > 1 and is_shared(A, v):
         return einsum("...np,...p->...n", A, v)
     return dot(A, v[..., None, :])
@@ -49,23 +48,36 @@ def matvec(A: Array, v: Array) -> Array:
 
 def vecmat(u: Array, A: Array) -> Array:
     """`Aᵀ u` for `u` `[..., n]` and `A` `[..., n, p]`."""
-    if A.shape[-2] > 1 and is_shared(A, u):
-        return einsum("...n,...np->...p", u, A)
-    return dot(A, u[..., None], -2)
+    if is_jax(u, A):
+        if A.shape[-2] > 1 and is_shared(A, u):
+            return einsum("...n,...np->...p", u, A)
+        return dot(A, u[..., None], -2)
+    if A.shape[-2] == 1:
+        return u * A[..., 0, :]
+    if A.ndim > 2 and A.shape[-3] == 1 and u.ndim > 1:  # The vectors of one matrix form a matrix.
+        return matmul(u, A[..., 0, :, :])
+    return matmul(u[..., None, :], A)[..., 0, :]
 
 
 def fused_vecmat(u: Array, A: Array) -> Array:
     """`vecmat`, in its fastest form, for code that is never differentiated."""
-    if is_shared(A, u):
+    if not is_jax(u, A) or is_shared(A, u):
         return vecmat(u, A)
-    if A.shape[-1] > SUMS_PER_PASS:  # XLA's product of two rows is faster than its product of one.
+    if A.shape[-1] > sizes.SUMS_PER_PASS:  # XLA's product of two rows is faster than that of one.
         return matmul(jnp.stack([u, u], -2), A)[..., 0, :]
     return jnp.stack(sums([A[..., j] * u for j in range(A.shape[-1])]), -1)
 
 
 def dot(u: Array, v: Array, axis: int = -1) -> Array:
     """The inner product along `axis`. A short one is unrolled, to fuse with its neighbours."""
-    if not 0 < u.shape[axis] == v.shape[axis] <= UNROLLED_TERMS:
+    count = u.shape[axis]
+    if count != v.shape[axis] or count == 0:
+        return (u * v).sum(axis)
+    if not is_jax(u, v):
+        if count == 1:
+            return (u * v).squeeze(axis)
+        return np.vecdot(u, v) if axis == -1 else np.einsum("...ni,...ni->...i", u, v)
+    if count > sizes.UNROLLED_TERMS:
         return (u * v).sum(axis)
     return functools.reduce(operator.add, map(operator.mul, _unstack(u, axis), _unstack(v, axis)))
 
@@ -75,16 +87,34 @@ def _unstack(v: Array, axis: int) -> list[Array]:
 
 
 def norm(v: Array, axis: int = -1) -> Array:
-    """The Euclidean length, free of overflow and underflow in the squares."""
-    peak = jnp.max(jnp.abs(v), axis, keepdims=True, initial=0)
+    """The Euclidean length along one of the last two axes, free of overflow and underflow."""
+    xp, info = namespace(v), np.finfo(v.dtype)
+    if xp is np:
+        squares = dot(v, v, axis)
+        if ((squares > info.tiny / info.eps) & (squares < np.inf)).all():
+            return np.sqrt(squares)
+    peak = nonzero(constant(xp.abs(v)).max(axis, keepdims=True, initial=0))
     # The barrier keeps XLA from dividing by the square instead.
-    scaled = lax.optimization_barrier(v / nonzero(peak))
-    return peak.squeeze(axis) * jnp.sqrt(jnp.square(scaled).sum(axis))
+    return peak.squeeze(axis) * safe_sqrt(xp.square(barrier(v / peak)).sum(axis))
 
 
-def nonzero(divisor: Array) -> Array:
-    """`divisor` with ones in place of zeros, for quotients whose numerator is then zero too."""
-    return jnp.where(divisor == 0, 1, divisor)
+def _has_short_rows(X: Array) -> bool:
+    """NumPy's loops run along the last axis in memory, and are slow if that is short."""
+    if is_jax(X) or X.size < sizes.BY_COLUMNS_ENTRIES:
+        return False
+    return X.shape[-1] <= min(sizes.BY_COLUMNS, X.shape[-2])
+
+
+def by_columns(X: Array) -> Array:
+    """`X` `[..., n, p]`, laid out as suits arithmetic on its entries."""
+    return np.ascontiguousarray(X.mT).mT if _has_short_rows(X) else X
+
+
+def minus_row(X: Array, row: Array) -> Array:
+    """`by_columns(X − row)` for `row` `[..., p]`, in the dtype of `row`."""
+    if _has_short_rows(X):
+        return np.subtract(X.mT, row[..., None], order="C", dtype=row.dtype).mT
+    return X.astype(row.dtype, copy=False) - row[..., None, :]
 
 
 def diagonal(A: Array) -> Array:
@@ -92,9 +122,18 @@ def diagonal(A: Array) -> Array:
     p = A.shape[-1]
     if p == 1:
         return A[..., 0]
+    if not is_jax(A):
+        return A.diagonal(0, -2, -1)
     return lax.slice_in_dim(A.reshape(*A.shape[:-2], p * p), 0, None, p + 1, -1)
 
 
 def diagonal_matrix(v: Array) -> Array:
     """`[..., p]` to `[..., p, p]`."""
-    return jnp.where(jnp.eye(v.shape[-1], dtype=bool), v[..., None], 0)
+    xp = namespace(v)
+    return xp.where(lift(xp.eye(v.shape[-1], dtype=bool), v.ndim + 1), v[..., None], 0)
+
+
+def identity_like(A: Array) -> Array:
+    """Identity matrices with the leading axes, row count and dtype of `A`."""
+    xp = namespace(A)
+    return xp.broadcast_to(xp.eye(A.shape[-2], dtype=A.dtype), (*A.shape[:-1], A.shape[-2]))

@@ -1,13 +1,17 @@
-"""The median, by a few counting passes from a guess. On the CPU, a sort costs a hundred passes.
+"""Order statistics: the largest few, and the median.
 
-Numbers that are not negative are ordered as their bits are, and XLA vectorises the reductions of
-integers where it will not those of floats. So all the work is on bits.
+XLA's sort costs a hundred passes on the CPU, so it finds a median by a few counting passes from a
+guess. Numbers that are not negative are ordered as their bits are, and XLA vectorises the
+reductions of integers where it will not those of floats. So all that work is on bits.
 """
 
 from typing import NamedTuple
 
 import jax.numpy as jnp
-from jax import Array, lax
+import numpy as np
+from jax import lax
+
+from .arrays import Array, is_jax
 
 # After this many passes, the search bisects even a bracket that is still open at one end.
 PATIENCE = 8
@@ -23,11 +27,24 @@ class _Bracket(NamedTuple):
     open: Array
 
 
+def top(values: Array, count: int) -> tuple[Array, Array]:
+    """The `count` largest `values` along the last axis, the largest first, and their positions."""
+    if is_jax(values):
+        largest, index = lax.top_k(values, count)
+        return largest, index
+    index = np.argsort(-values, -1, kind="stable")[..., :count]
+    return np.take_along_axis(values, index, -1), index
+
+
 def middle_values(sizes: Array, count: Array, guess: Array) -> tuple[Array, Array]:
     """The two middle values of the `count` least `sizes` `[..., n]`; equal if that is odd.
 
     Sizes are neither negative nor NaN, and infinite where they do not count.
     """
+    if not is_jax(sizes):
+        places = np.stack([np.maximum(count - 1, 0) // 2, count // 2], -1)
+        middle = np.take_along_axis(np.sort(sizes, -1), places, -1)
+        return middle[..., 0], middle[..., 1]
     real, integer = sizes.dtype, jnp.dtype(f"int{8 * sizes.dtype.itemsize}")
     bits, count = sizes.view(integer), count.astype(integer)
     first, second = (count + 1) // 2, count // 2 + 1

@@ -5,18 +5,17 @@ degrees of freedom there are. JAX's `betainc` has neither property, and NumPy ha
 """
 
 import math
-import numbers
-from typing import Any
 
 import numpy as np
 
-from .._host.arrays import as_array, namespace, on_device
-from .portable import fold, only, portable
-from .solution import Values
+from .._kernels.arrays import Array, namespace, only
+from .._kernels.loops import fold
+from .._runners.compiling import portable
+from .undefined import not_negative
 
 # By the bytes of the dtype: how far past the mean the upper tail is still found as one minus the
 # lower, which trades digits for speed, and the depth at which the fraction for t has converged.
-REACH = {8: 3.0, 4: 1.0}
+SWITCH_OFFSET = {8: 3.0, 4: 1.0}
 DEPTH = {8: 24, 4: 12}
 # This many times above or below that switch, a third of the depth is enough.
 REMOTE = 5
@@ -28,9 +27,9 @@ QUANTILE_STEPS = 6
 
 
 @portable
-def log_f_tail(f: Values, numerator: Values, denominator: Values, *, most: int) -> Values:
+def log_f_tail(f: Array, numerator: Array | int, denominator: Array, *, most: int) -> Array:
     """log P(F > f). The `numerator` is at most `most`; the `denominator` may be infinite."""
-    defined = (f >= 0) & (numerator > 0) & (denominator > 0)
+    defined = not_negative(f) & (numerator > 0) & (denominator > 0)
     a, b = _half(denominator, f), _half(numerator, f)
     inside = defined & (f > 0) & (f < np.inf)
     log_tail = _log_beta_tail(only(inside, f, 1) * (b / a), a, b, most)
@@ -38,20 +37,25 @@ def log_f_tail(f: Values, numerator: Values, denominator: Values, *, most: int) 
 
 
 @portable
-def log_t_tail(t: Values, df: Values) -> Values:
+def log_t_tail(t: Array, df: Array) -> Array:
     """log P(|T| > |t|)."""
-    t = only(t == t, t)
+    t = only(t == t, t)  # This keeps NaN out of the gradient.
     return log_f_tail(t * t, 1, df, most=1)
 
 
 @portable
-def t_quantile(df: Values, *, level: float) -> Values:
+def probability(log_p: Array) -> Array:
+    return namespace(log_p).exp(only(log_p <= 0, log_p))
+
+
+@portable
+def t_quantile(df: Array, *, level: float) -> Array:
     """The t with P(|T| < t) = `level`."""
     xp, a = namespace(df), _half(df, df)
     goal, log_scale = math.log1p(-level), _log_reciprocal_beta(a, _half(1, df))
 
     # log(−log tail) is almost linear in log z, for z = t²/df.
-    def newton(z: Values, _: Values) -> Values:
+    def newton(z: Array, _: Array) -> Array:
         log_tail = _log_beta_tail(z, a, _half(1, df), 1)
         slope = xp.exp(_log_kernel(z, a, 0.5) + log_scale - log_tail) / -log_tail
         return z * xp.exp(xp.log(goal / log_tail) / slope)
@@ -61,7 +65,7 @@ def t_quantile(df: Values, *, level: float) -> Values:
     return only(df > 0, xp.sqrt(2 * a * z))
 
 
-def _half(df: Values, like: Values) -> Values:
+def _half(df: Array | int, like: Array) -> Array:
     """Half of `df`, made safe. Beyond the cap, the distribution is its limit to rounding."""
     xp = namespace(like)
     df = xp.asarray(df, like.dtype)
@@ -70,12 +74,12 @@ def _half(df: Values, like: Values) -> Values:
     return xp.minimum(only(df > 0, df, 1), 1024 / np.finfo(like.dtype).eps) / 2
 
 
-def _log_beta_tail(z: Values, a: Values, b: Values, most: int) -> Values:
+def _log_beta_tail(z: Array, a: Array, b: Array, most: int) -> Array:
     """log Iₓ(a, b) for x = 1 / (1 + z). Working from z keeps the digits of both x and 1 − x."""
     xp, size = namespace(z), z.dtype.itemsize
     extra = 4 * math.ceil(math.sqrt(most) - 1)
     deep, shallow = DEPTH[size] + extra, DEPTH[size] // 3 + extra
-    switch = (b + REACH[size]) / (a + REACH[size])
+    switch = (b + SWITCH_OFFSET[size]) / (a + SWITCH_OFFSET[size])
     far, shared = z > switch, (a, b, _log_reciprocal_beta(a, b))
     if xp is not np:
         near = _by_lower_tail(xp.where(far, switch, z), *shared, deep)
@@ -96,21 +100,21 @@ def _log_beta_tail(z: Values, a: Values, b: Values, most: int) -> Values:
     return result
 
 
-def _by_upper_tail(z: Values, a: Values, b: Values, log_scale: Values, depth: int) -> Values:
+def _by_upper_tail(z: Array, a: Array, b: Array, log_scale: Array, depth: int) -> Array:
     rest = namespace(z).log(a * _fraction(z, a, b, depth))
     return _log_kernel(z, a, b - 1) + log_scale - rest
 
 
-def _by_lower_tail(z: Values, a: Values, b: Values, log_scale: Values, depth: int) -> Values:
+def _by_lower_tail(z: Array, a: Array, b: Array, log_scale: Array, depth: int) -> Array:
     xp = namespace(z)
     leading = xp.exp(_log_kernel(z, a - 1, b) + log_scale)
     return xp.log1p(leading / (-b * _fraction(1 / z, b, a, depth)))
 
 
-def _fraction(z: Values, a: Values, b: Values, depth: int) -> Values:
+def _fraction(z: Array, a: Array, b: Array, depth: int) -> Array:
     """`1 / ₂F₁(1 − b, 1; a + 1; −1/z)`, by Gauss's continued fraction from its far end."""
 
-    def step(rest: Values, m: Values) -> Values:
+    def step(rest: Array, m: Array) -> Array:
         middle = a + (2 * m + 1)
         rest = z + (a + b + m) / middle * ((m + 1) / (middle + 1)) / rest
         return 1 + (a + m) / (a + 2 * m) * ((m + 1 - b) / middle) / rest
@@ -119,13 +123,13 @@ def _fraction(z: Values, a: Values, b: Values, depth: int) -> Values:
     return fold(step, xp.ones_like(z), xp.arange(depth - 1, -1, -1, dtype=z.dtype))
 
 
-def _log_kernel(z: Values, a: Values, b: Values) -> Values:
+def _log_kernel(z: Array, a: Array, b: Array | float) -> Array:
     """log xᵃ(1 − x)ᵇ."""
     xp = namespace(z)
     return -a * xp.log1p(z) - b * xp.log1p(1 / z)
 
 
-def _log_reciprocal_beta(a: Values, b: Values) -> Values:
+def _log_reciprocal_beta(a: Array, b: Array) -> Array:
     """−log B(a, b), without the cancellation among three large log Γ."""
     xp = namespace(a)
     leading = (
@@ -134,7 +138,7 @@ def _log_reciprocal_beta(a: Values, b: Values) -> Values:
     return leading + _stirling_error(a + b) - _stirling_error(a) - _stirling_error(b)
 
 
-def _stirling_error(a: Values) -> Values:
+def _stirling_error(a: Array) -> Array:
     """log Γ(a) − (a − ½) log a + a − ½ log 2π."""
     xp = namespace(a)
     small = a < STIRLING_FROM
@@ -145,36 +149,10 @@ def _stirling_error(a: Values) -> Values:
     return series + only(small, climbed, 0)
 
 
-def check_level(level: Any) -> float:
-    if not (isinstance(level, numbers.Real) and 0 < float(level) < 1):
-        raise ValueError(
-            f"level must be a Python number between 0 and 1, as in 0.95; got {level!r}"
-        )
-    return float(level)
-
-
-def adjust_pvalues(pvalues: Any, axis: int | tuple[int, ...] | None = None) -> Values:
-    """Benjamini and Hochberg's adjusted p-values. NaN stays NaN, and does not count as a test.
-
-    Calling those under q discoveries keeps the expected share of false ones under q.
-
-    Args:
-        pvalues: An array of any shape.
-        axis: The axes along which tests form one family; by default all.
-
-    Example:
-        >>> adjust_pvalues([0.01, float("nan"), 0.04, 0.03])
-        array([0.03,  nan, 0.04, 0.04])
-    """
-    p = as_array("pvalues", pvalues)
-    if not on_device(p) and ((p < 0) | (p > 1)).any():
-        raise ValueError("pvalues must lie between 0 and 1, or be NaN")
-    axes = np.lib.array_utils.normalize_axis_tuple(range(p.ndim) if axis is None else axis, p.ndim)
-    return _step_up(p * 1.0, axes=axes)
-
-
 @portable
-def _step_up(p: Values, *, axes: tuple[int, ...]) -> Values:
+def benjamini_hochberg(p: Array, *, axes: tuple[int, ...]) -> Array:
+    """Adjusted p-values, for families of tests that lie along `axes`. NaN is no test."""
+    p = p * 1.0
     xp, last = namespace(p), tuple(range(-len(axes), 0))
     moved = xp.moveaxis(p, axes, last)
     size = math.prod(p.shape[axis] for axis in axes)

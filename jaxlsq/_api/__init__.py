@@ -1,0 +1,1 @@
+"""The public functions: each reads its arguments once, composes, and finishes once."""

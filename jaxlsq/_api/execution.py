@@ -1,0 +1,72 @@
+"""Hand a checked call to the runner that suits its arrays."""
+
+import dataclasses
+import functools
+from collections.abc import Callable
+from typing import Any, TypeVar
+
+import jax
+import numpy as np
+
+from .._inputs.call import Call
+from .._inputs.options import check_summary
+from .._kernels.arrays import Array, is_jax
+from .._methods.solve import AcrossRows
+from .._methods.targets import without_targets
+from .._runners.buffers import writable
+from .._runners.compiling import compiled, in_host_memory, through_numpy
+from .._runners.host import Host
+from .._runners.traced import Traced
+from .._sources.shards import Placement
+
+T = TypeVar("T")
+
+# `job(run, *extras)` gives arrays that lead with the result's batch, and then an axis of targets.
+# It is hashable. If it has a `method`, that is replaced where the rows are sharded.
+Job = Callable[..., T]
+
+
+def is_traced(call: Call, *extras: Any) -> bool:
+    """Whether some array is a tracer, or lies where the host cannot read it."""
+    return call.layout.device and not in_host_memory((call, extras))
+
+
+def execute(job: Job[T], call: Call, *extras: Any, follows_sharding: bool = True) -> T:
+    """The results of `job`, with an axis of targets only if y had one."""
+    if not call.layout.device:
+        return _on_host(job, call, *extras)
+    if not is_traced(call, *extras):
+        return through_numpy(functools.partial(_on_host, job), call, *extras)
+    placement = call.placement() if follows_sharding else None
+    if placement is not None and placement.rows and hasattr(job, "method"):
+        check_summary("for an X that is sharded by rows", job.method)
+        job = dataclasses.replace(job, method=AcrossRows(job.method, placement))  # type: ignore[type-var]
+    return compiled(_traced, call, *extras, job=job, placement=placement)
+
+
+def _on_host(job: Job[T], call: Call, *extras: Any) -> T:
+    with np.errstate(all="ignore"):
+        results = job(Host(call.source()), *extras)
+    return jax.tree.map(writable, _as_asked(results, call))
+
+
+def _traced(call: Call, *extras: Any, job: Job[T], placement: Placement | None) -> T:
+    def run(source: Any) -> T:
+        return job(Traced(source), *extras)
+
+    if placement is None:
+        return _as_asked(run(call.source()), call)
+    across = placement.automatic if placement.rows else placement.by_problems
+    return _as_asked(across(run, call.source()), call)
+
+
+def _as_asked(results: Any, call: Call) -> Any:
+    if call.layout.several_targets:
+        return results
+    return without_targets(results, getattr(results, "solved", results).status.ndim - 1)
+
+
+def rows_given(count: int | np.ndarray, status: Array) -> Array:
+    """How many rows all the problems were given, or each, as an array that goes with `status`."""
+    counts = np.array(count, np.int32, ndmin=status.ndim)
+    return jax.device_put(counts) if is_jax(status) else counts

@@ -1,0 +1,168 @@
+"""One regression for each group of rows."""
+
+import dataclasses
+import numbers
+from typing import Any
+
+import jax
+import numpy as np
+
+from .._inputs.arguments import Layout
+from .._inputs.call import read_call
+from .._inputs.conversion import ArrayInput, LabelInput, as_array, narrow
+from .._inputs.keys import encode, key_columns, sort_rows
+from .._inputs.labels import Keys, Labels
+from .._inputs.options import (
+    CovOption,
+    MethodOption,
+    MissingOption,
+    check_method,
+    check_ridge,
+    check_summary,
+)
+from .._kernels.arrays import Array, is_jax
+from .._methods.tables import solve_scattered
+from .._results.aligned import GroupFit
+from .._runners.runner import Runner
+from .._sources.runs import Runs
+from .._stages.solved import Solved
+from .execution import execute, rows_given
+from .memory import check_size
+from .regression import Regression, finish
+
+
+def fit_groups(
+    X: ArrayInput | None,
+    y: ArrayInput,
+    groups: LabelInput,
+    *,
+    num_groups: int | None = None,
+    intercept: bool = True,
+    weights: ArrayInput | None = None,
+    ridge: ArrayInput = 0.0,
+    cov: CovOption = "classical",
+    missing: MissingOption = None,
+    min_obs: int = 1,
+    method: MethodOption = "auto",
+    rcond: float | None = None,
+) -> GroupFit:
+    """`fit` the rows of each group. Rows may come in any order, and groups in any sizes.
+
+    Args:
+        X: `[n, p]` or a frame, as in `fit`.
+        y: `[n]`, or `[n, k]` for several targets.
+        groups: A label of any type for each row, or a frame, dict or tuple of such columns. A row
+            whose label is missing belongs to no group.
+        num_groups: Says that the labels are integers, and the keys `0 … num_groups − 1`. Traced
+            labels need it; any of them outside that range leaves its row out.
+        ridge: As in `fit`; `[groups, 1]` or `[groups, p]` gives each group its own.
+        cov: As in `fit`, within each group. JAX arrays have only `"classical"` and None.
+        method: As in `fit`. JAX arrays have only `"auto"`, `"qr"` and `"pinv"`.
+        intercept, weights, missing, min_obs, rcond: As in `fit`.
+
+    Returns:
+        A `Fit` with one problem for each of its sorted `keys`.
+
+    Example:
+        >>> f = fit_groups([0, 0, 1, 1, 2], [1, 5, 3, 4, 5], ["a", "b", "a", "b", "a"])
+        >>> f["b"].params
+        array([ 5., -1.])
+    """
+    columns, penalty = key_columns(groups, X=X, y=y), check_ridge(ridge)
+    penalty = None if penalty is None else as_array("ridge", penalty)
+    beside_jax = is_jax(penalty, *columns.values())
+    call = read_call(
+        "fit_groups",
+        X,
+        y,
+        cov=cov,
+        beside_jax=beside_jax,
+        intercept=intercept,
+        weights=weights,
+        missing=missing,
+        min_obs=min_obs,
+        rcond=rcond,
+    )
+    if call.layout.batch:
+        raise ValueError(
+            f"fit_groups takes one table, with X [n, p] and y [n] or [n, k]; got leading axes "
+            f"{call.layout.batch}. Stack the tables, and add a column to groups that tells them apart."
+        )
+    keys, codes = _read_groups(columns, num_groups, call.n, missing)
+    check_size("groups", len(keys) * call.k, call)
+    penalty = None if penalty is None else _read_ridge(penalty, len(keys), call.p, call.layout)
+    regression = Regression(check_method(method), call.cov)
+    if call.layout.device:
+        check_summary("in fit_groups on JAX arrays", regression.method, call.cov)
+
+    codes = jax.device_put(codes) if beside_jax and not is_jax(codes, penalty) else codes
+    solved = execute(_Groups(regression, len(keys)), call, codes, penalty, follows_sharding=False)
+    given = None
+    if not call.layout.device:
+        sizes = np.bincount(codes + 1, minlength=len(keys) + 1)[1:]
+        given = rows_given(sizes[:, None] if call.layout.several_targets else sizes, solved.status)
+    return GroupFit(solved, finish(solved, call, Labels.of(X, y).replace(keys=keys)), given)
+
+
+@dataclasses.dataclass(frozen=True)
+class _Groups:
+    regression: Regression
+    count: int
+
+    def __call__(self, run: Runner, codes: Array, ridge: Array | None) -> Solved:
+        # The solvers need a row and a group, even if neither counts.
+        table, count = run.source.with_rows(1), max(self.count, 1)
+        spec = jax.tree.map(lambda a: a[None], table.spec)
+        spec = spec.replace(ridge=None if ridge is None else ridge.astype(table.rows.dtype))
+        if not len(codes):
+            codes = np.full(1, -1, np.int32)
+        if is_jax(table.rows.X):
+            solved = solve_scattered(table.rows, spec, codes, count, self.regression.method)
+        else:
+            inside = (codes >= 0) & (codes < count)
+            order, start, stop = sort_rows(
+                codes if inside.all() else np.where(inside, codes.astype(int), -1), count
+            )
+            runs = Runs(jax.tree.map(np.ascontiguousarray, table.rows), spec, start, stop, order)
+            solved = run.over(runs).map(self.regression, work=self.regression.method.work)
+        return solved if self.count else jax.tree.map(lambda a: a[:0], solved)
+
+
+def _read_groups(
+    columns: dict[str, Any], num_groups: Any, n: int, missing: Any
+) -> tuple[Keys, Any]:
+    if num_groups is None:
+        keys, codes = encode(columns, n)
+        if missing == "flag" and (codes < 0).any():
+            raise ValueError(
+                f"groups has no label at row {codes.argmin()}; pass missing='drop' to leave out "
+                "such rows"
+            )
+        return keys, codes
+    if not (isinstance(num_groups, numbers.Integral) and int(num_groups) >= 0):
+        raise ValueError(f"num_groups must be a non-negative Python integer, got {num_groups!r}")
+    (name, column), *others = columns.items()
+    codes = as_array("groups", column)  # type: ignore[assignment]
+    if others or codes.dtype.kind not in "iu" or codes.shape != (n,):
+        raise ValueError(
+            f"with num_groups, groups must be one column of {n} integers; got {len(columns)} of "
+            f"dtype {codes.dtype} and shape {codes.shape}"
+        )
+    if not is_jax(codes) and (outside := (codes < 0) | (codes >= num_groups)).any():
+        row = outside.argmax()
+        raise ValueError(f"groups is {codes[row]} at row {row}, outside 0 … num_groups − 1")
+    keys = Keys({name: np.arange(int(num_groups))})
+    return keys, codes if is_jax(codes) else codes.astype(np.int32)
+
+
+def _read_ridge(ridge: Any, groups: int, p: int, layout: Layout) -> Any:
+    shape = (1,) * (2 - ridge.ndim) + ridge.shape
+    if ridge.ndim > 2 or shape[0] not in (1, groups) or shape[1] not in (1, p):
+        raise ValueError(
+            f"ridge must be a scalar or have shape [{p}], [{groups}, 1] or [{groups}, {p}], got "
+            f"{ridge.shape}"
+        )
+    if ridge.dtype.kind == "c":
+        raise TypeError(f"ridge must be real, got dtype {ridge.dtype}")
+    ridge = narrow("ridge", ridge, layout.dtype, None) if layout.device else ridge
+    return ridge.reshape(shape) if len(ridge.reshape(shape)) else np.zeros((1, 1), layout.dtype)

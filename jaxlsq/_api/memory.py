@@ -1,0 +1,38 @@
+"""Refuse at once a result that could never be held."""
+
+import math
+import os
+import pathlib
+
+import jax
+
+from .._inputs.call import Call
+from .._statistics.sandwich import Sandwich
+
+CGROUP_LIMIT = pathlib.Path("/sys/fs/cgroup/memory.max")
+# Numbers that a fit keeps for each problem, beside its vectors and matrices.
+SCALAR_FIELDS = 10
+
+
+def check_size(what: str, count: int, call: Call) -> None:
+    """Raise if the fits of `count` groups or windows would not fit in memory."""
+    p, matrices = call.p, 0 if call.cov is None else 1 + isinstance(call.cov, Sandwich)
+    size = count * (SCALAR_FIELDS + 3 * p + matrices * p * p) * call.layout.dtype.itemsize
+    if size > (limit := _memory(call.layout.device)):
+        cure = f", or pass cov=None, which keeps no {p} × {p} matrix for each" if matrices else ""
+        raise MemoryError(
+            f"the fits of {count} {what} would take {size / 1e9:.3g} GB, but there are only "
+            f"{limit / 1e9:.3g} GB of memory; fit part of the data at a time{cure}"
+        )
+
+
+def _memory(device: bool) -> float:
+    if device and (limit := (jax.local_devices()[0].memory_stats() or {}).get("bytes_limit")):
+        return limit
+    if not hasattr(os, "sysconf"):
+        return math.inf
+    physical = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
+    try:
+        return min(physical, int(CGROUP_LIMIT.read_text()))
+    except (OSError, ValueError):
+        return physical

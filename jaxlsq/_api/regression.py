@@ -1,0 +1,94 @@
+"""Regression: least squares with an intercept, weights, a penalty and missing rows."""
+
+import dataclasses
+
+from .._inputs.call import Call, read_call
+from .._inputs.conversion import ArrayInput
+from .._inputs.labels import Labels
+from .._inputs.options import CovOption, MethodOption, MissingOption, check_method
+from .._methods.solve import Method, solve
+from .._results.about import About
+from .._results.fit import Fit
+from .._results.warning import warn_unless_ok
+from .._runners.runner import Runner
+from .._stages.solved import Solved
+from .._statistics.sandwich import Kind, with_sandwich
+from .execution import execute, rows_given
+
+
+def fit(
+    X: ArrayInput | None,
+    y: ArrayInput,
+    *,
+    intercept: bool = True,
+    weights: ArrayInput | None = None,
+    ridge: ArrayInput = 0.0,
+    cov: CovOption = "classical",
+    missing: MissingOption = None,
+    min_obs: int = 1,
+    method: MethodOption = "auto",
+    rcond: float | None = None,
+) -> Fit:
+    """Minimise `Σ wᵢ(yᵢ − intercept − xᵢ·coef)² + Σ ridgeⱼ·coefⱼ²` for each problem of a batch.
+
+    Args:
+        X: `[..., n, p]`, or a frame, whose names are kept. A 1-D array is one feature, and
+            None is no feature.
+        y: `[..., n]`, or `[..., n, k]` for several targets.
+        intercept: Whether to fit one. It is never penalised.
+        weights: Precision weights `[..., n]`. A row of weight 0 counts for nothing.
+        ridge: A scalar, `[..., 1]` or `[..., p]`. Leading axes of all four arrays broadcast.
+        cov: The covariance behind standard errors and tests: `"classical"`, `"HC0"` to `"HC3"`,
+            `Cluster(groups)`, `HAC(lags)`, or None to keep nothing that only they need.
+        missing: `"drop"` leaves out a row with a NaN, for that problem and target alone; `"flag"`
+            fails the problem. By default `"flag"` for JAX arrays and `"drop"` for anything else.
+        min_obs: A problem with fewer rows that count is NaN, with status `TOO_FEW_ROWS`.
+        method: As in `lstsq`.
+        rcond: As in `lstsq`, for the centred columns.
+
+    Returns:
+        JAX arrays if any array argument is one, and NumPy arrays otherwise.
+
+    Example:
+        >>> fit([1, 2, 3, 4], [2, 4, 5, 9]).params
+        array([-0.5,  2.2])
+    """
+    call = read_call(
+        "fit",
+        X,
+        y,
+        ridge=ridge,
+        cov=cov,
+        intercept=intercept,
+        weights=weights,
+        missing=missing,
+        min_obs=min_obs,
+        rcond=rcond,
+    )
+    solved = execute(Regression(check_method(method), call.cov), call)
+    return Fit(solved, finish(solved, call, Labels.of(X, y)), rows_given(call.n, solved.status))
+
+
+@dataclasses.dataclass(frozen=True)
+class Regression:
+    """The job of `fit`: the solution of dense problems, with their penalty and covariance."""
+
+    method: Method
+    cov: Kind
+
+    def __call__(self, run: Runner) -> Solved:
+        solved, ridge = solve(run, self.method), run.source.spec.ridge
+        if ridge is not None:
+            solved = solved._replace(ridge=ridge[..., None, :])
+        return with_sandwich(run, solved, self.cov)
+
+
+def finish(solved: Solved, call: Call, labels: Labels) -> About:
+    """Warn of any NumPy problems that are not OK, and describe the result."""
+    if not call.layout.device:
+        warn_unless_ok(solved.status, call.intercept, solved.trace)
+    return describe(call, labels)
+
+
+def describe(call: Call, labels: Labels) -> About:
+    return About(call.layout.several_targets, None if call.cov is None else str(call.cov), labels)

@@ -1,1 +1,0 @@
-"""The public functions: they check arguments and compose the layers below."""

@@ -1,1 +1,0 @@
-"""Arrays in and out: dtypes, shapes, staging and warnings."""

@@ -1,0 +1,1 @@
+"""Users' arrays, frames, labels, times and formulas, turned into numbers and names."""

@@ -1,0 +1,125 @@
+"""The shape rules for X, y, weights and ridge."""
+
+from typing import NamedTuple
+
+import numpy as np
+
+from .._kernels.arrays import Array, is_jax
+from .conversion import ArrayInput, as_array, narrow, working_dtype
+from .frames import check_indexes
+
+
+class Data(NamedTuple):
+    """The arrays of one call, in the shapes that the user gave."""
+
+    X: Array
+    y: Array
+    weights: Array | None = None
+    ridge: Array | None = None
+    penalties: Array | None = None  # [..., L]
+    clusters: Array | None = None  # integer codes [..., n, ways]
+
+
+class Layout(NamedTuple):
+    """How to read a call's arrays."""
+
+    batch: tuple[int, ...]
+    several_targets: bool
+    dtype: np.dtype
+    device: bool  # whether the results are JAX arrays
+
+
+def read(
+    X: ArrayInput | None,
+    y: ArrayInput,
+    weights: ArrayInput | None = None,
+    ridge: ArrayInput | None = None,
+    penalties: Array | None = None,
+    *,
+    beside_jax: bool = False,
+) -> tuple[Data, Layout]:
+    """Check a call's arrays. A 1-D `X` is one feature, and None is no feature.
+
+    `beside_jax` says that some other argument of the call is a JAX array.
+    """
+    check_indexes(X=X, y=y, weights=weights)
+    y = as_array("y", y)
+    if y.ndim == 0:
+        raise ValueError("y must have shape [..., n] or [..., n, k], got a scalar")
+    if X is None:
+        leading = (1,) * max(y.ndim - 2, 0)
+        X = np.zeros((*leading, y.shape[max(y.ndim - 2, 0)], 0), bool)
+    X = as_array("X", X)
+    if X.ndim == 0:
+        raise ValueError("X must have shape [..., n, p], got a scalar")
+    weights = None if weights is None else as_array("weights", weights)
+    ridge = None if ridge is None else as_array("ridge", ridge)
+    data = Data(X, y, weights, ridge, penalties)
+    batch, several_targets = _check_shapes(data)
+
+    device = beside_jax or is_jax(*data)
+    dtype = working_dtype((a for a in (X, y, weights) if a is not None), device)
+    if device:
+        row_axes = {
+            "X": -2 if X.ndim > 1 else -1,
+            "y": -1 - several_targets,
+            "weights": None,
+            "ridge": None,
+        }
+        given = {name: a for name in row_axes if (a := getattr(data, name)) is not None}
+        data = data._replace(**{k: narrow(k, a, dtype, row_axes[k]) for k, a in given.items()})
+    return data, Layout(batch, several_targets, dtype, device)
+
+
+def _check_shapes(data: Data) -> tuple[tuple[int, ...], bool]:
+    X, y, weights, ridge, penalties, _ = data
+    *leading, n, p = (len(X), 1) if X.ndim == 1 else X.shape
+    axes = len(leading) + 2
+    if y.ndim not in (1, axes - 1, axes):
+        raise ValueError(
+            f"y of shape {y.shape} does not go with X of shape {X.shape}: y must be [..., n], with "
+            "one axis fewer than X or 1-D, or [..., n, k], with as many axes as X. To share an "
+            "argument across a batch, give it leading axes of length 1, as in X[None]."
+        )
+    several_targets = y.ndim == axes
+    y_core = 1 + several_targets
+    if y.shape[-y_core] != n:
+        reading = "[..., n, k], as it has as many axes as X" if several_targets else "[..., n]"
+        hint = " For a batch of y on one X, pass X[None]." if y.shape[-1] == n else ""
+        raise ValueError(
+            f"X of shape {X.shape} has {n} rows but y of shape {y.shape} has {y.shape[-y_core]}: "
+            f"y is read as {reading}.{hint}"
+        )
+    batches = {"X": tuple(leading), "y": y.shape[:-y_core]}
+    if weights is not None:
+        if weights.shape[-1:] != (n,):
+            raise ValueError(f"weights must have shape [..., {n}], got {weights.shape}")
+        batches["weights"] = weights.shape[:-1]
+    if ridge is not None:
+        batches["ridge"] = ridge_batch(ridge, p)
+    if penalties is not None:
+        batches["penalties"] = penalties.shape[:-1]
+    return common_batch(batches), several_targets
+
+
+def ridge_batch(ridge: Array, p: int) -> tuple[int, ...]:
+    """The leading axes of a ridge for p features."""
+    if ridge.dtype.kind == "c":
+        raise TypeError(f"ridge must be real, got dtype {ridge.dtype}")
+    if ridge.shape[-1:] not in ((), (1,), (p,)):
+        raise ValueError(
+            f"ridge must be a scalar or have shape [..., 1] or [..., {p}], got {ridge.shape}. "
+            "For one penalty per problem, pass ridge[..., None]."
+        )
+    return ridge.shape[:-1]
+
+
+def common_batch(batches: dict[str, tuple[int, ...]]) -> tuple[int, ...]:
+    """What the leading axes of the named arguments broadcast to."""
+    if not any(batches.values()):
+        return ()
+    try:
+        return np.broadcast_shapes(*batches.values())
+    except ValueError:
+        listed = ", ".join(f"{name} {shape}" for name, shape in batches.items())
+        raise ValueError(f"the leading axes do not broadcast: {listed}") from None

@@ -1,0 +1,138 @@
+"""The arguments of a public call, read once, and the problems that they describe."""
+
+import dataclasses
+import math
+from typing import Any
+
+import jax
+import numpy as np
+
+from .._kernels.arrays import Array, is_jax, lift, namespace
+from .._sources.dense import Dense
+from .._sources.shards import Placement
+from .._stages.rows import Drop, Rows, static
+from .._stages.spec import DEFAULT_RCOND_IN_EPS, Keep, Spec
+from .._statistics.sandwich import Cluster, Kind
+from . import options
+from .arguments import Data, Layout, read
+from .clusters import check_cov, cluster_codes
+from .conversion import ArrayInput
+
+
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass(frozen=True)
+class Call:
+    """A checked call. Its arrays are as the user gave them, so making it computes nothing."""
+
+    data: Data
+    min_obs: int
+    cutoff: float
+    layout: Layout = static()  # noqa: RUF009
+    intercept: bool = static(False)
+    keep: Keep = static(Keep.COEF)  # noqa: RUF009
+    drop: Drop = static(Drop.NOTHING)  # noqa: RUF009
+    cov: Kind = static(None)  # noqa: RUF009
+    cluster_bounds: tuple[int, ...] = static(())
+
+    @property
+    def n(self) -> int:
+        return self.data.y.shape[-1 - self.layout.several_targets]
+
+    @property
+    def p(self) -> int:
+        return 1 if self.data.X.ndim == 1 else self.data.X.shape[-1]
+
+    @property
+    def k(self) -> int:
+        return self.data.y.shape[-1] if self.layout.several_targets else 1
+
+    def source(self) -> Dense:
+        """The problems. NumPy rows are views, in the dtype that they came in."""
+        (X, y, weights, ridge, penalties, clusters), layout = self.data, self.layout
+        xp, axes, dtype = namespace(X), len(layout.batch), layout.dtype
+        real = np.finfo(dtype).dtype
+
+        def aligned(array: Any, core: int) -> Any:
+            return None if array is None else lift(array, axes + core)
+
+        X, Y = X[:, None] if X.ndim == 1 else X, y if layout.several_targets else y[..., None]
+        if xp is not np:
+            X, Y, weights = jax.tree.map(lambda a: a.astype(dtype), (X, Y, weights))
+        arrays = aligned(X, 2), aligned(Y, 2), aligned(weights, 1)
+        rows = Rows(*arrays, dtype, self.drop, aligned(clusters, 2), self.cluster_bounds)
+        spec = Spec(
+            min_obs=xp.array(self.min_obs, np.int32, ndmin=axes),
+            cutoff=xp.array(self.cutoff, real, ndmin=axes),
+            ridge=None if ridge is None else aligned(ridge.astype(real), 1),
+            penalties=None if penalties is None else aligned(penalties.astype(real), 1),
+            intercept=self.intercept,
+            keep=self.keep,
+            weighted=weights is not None,
+        )
+        return Dense(rows, spec, in_place=layout.device and xp is np)
+
+    def placement(self) -> Placement | None:
+        """How the arrays are sharded, if that can be seen."""
+        X, y, weights, ridge, penalties, _ = self.data
+        roles = [
+            (X, ("rows", None) if X.ndim > 1 else ("rows",)),
+            (y, ("rows", "targets") if self.layout.several_targets else ("rows",)),
+            (weights, ("rows",)),
+            (ridge, (None,)),
+            (penalties, (None,)),
+        ]
+        return Placement.of(roles, len(self.layout.batch))
+
+
+def cutoff_for(rcond: Any, dtype: np.dtype) -> float:
+    checked = options.check_rcond(rcond)
+    return DEFAULT_RCOND_IN_EPS * float(np.finfo(dtype).eps) if checked is None else checked
+
+
+def read_call(
+    function: str,
+    X: ArrayInput | None,
+    y: ArrayInput,
+    *,
+    intercept: bool,
+    weights: ArrayInput | None,
+    missing: options.MissingOption,
+    min_obs: int,
+    rcond: float | None,
+    cov: options.CovOption = "classical",
+    ridge: ArrayInput | None = None,
+    penalties: Array | None = None,
+    beside_jax: bool = False,
+) -> Call:
+    """Check the arguments that every regression shares."""
+    data, layout = read(X, y, weights, options.check_ridge(ridge), penalties, beside_jax=beside_jax)
+    if layout.dtype.kind == "c":
+        raise TypeError(f"{function} takes real data only; use lstsq for complex X or y")
+    kind, bounds = check_cov(cov), tuple[int, ...]()
+    if isinstance(cov, Cluster):
+        n = data.y.shape[-1 - layout.several_targets]
+        codes, bounds = cluster_codes(cov, n, layout, X=X, y=y)
+        data = data._replace(clusters=codes)
+    return Call(
+        data,
+        options.check_min_obs(min_obs),
+        cutoff_for(rcond, layout.dtype),
+        layout,
+        options.check_flag("intercept", intercept),
+        Keep.FIT if kind is None else Keep.COVARIANCE,
+        _drop(options.check_missing(missing), data, layout),
+        kind,
+        bounds,
+    )
+
+
+def _drop(missing: options.MissingOption, data: Data, layout: Layout) -> Drop:
+    """Gaps in y give each target a design of its own, so they are allowed for only if need be."""
+    if missing == "flag" or (missing is None and layout.device):
+        return Drop.NOTHING
+    X, y = data.X, data.y
+    count = math.prod(layout.batch) * (y.shape[-1] if layout.several_targets else 1)
+    if is_jax(y) or math.prod(X.shape[:-2]) == count:
+        return Drop.ANY
+    has_gaps = y.dtype.kind not in "biu" and y.size > 0 and np.isnan(y.min())
+    return Drop.ANY if has_gaps else Drop.DESIGN

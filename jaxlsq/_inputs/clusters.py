@@ -1,0 +1,93 @@
+"""Check the `cov=` option, and turn cluster labels into codes."""
+
+import functools
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from .._kernels.arrays import Array, is_jax
+from .._runners.compiling import compiled
+from .._statistics.sandwich import HAC, HC, Cluster, Clustered, Kind
+from .arguments import Layout
+from .frames import check_indexes, factorise
+
+NAMED: dict[str, Kind] = {"classical": "classical"} | {f"HC{i}": HC(i) for i in range(4)}
+
+
+def check_cov(cov: Any) -> Kind:
+    """The hashable form of `cov`."""
+    if cov is None or isinstance(cov, HAC):
+        return cov
+    if isinstance(cov, str) and cov in NAMED:
+        return NAMED[cov]
+    if isinstance(cov, Cluster):
+        return Clustered(len(cov.groups), cov.correction)
+    raise ValueError(
+        f"cov must be one of {', '.join(map(repr, NAMED))}, Cluster(groups), HAC(lags) or None; "
+        f"got {cov!r}"
+    )
+
+
+def cluster_codes(
+    cov: Cluster, n: int, layout: Layout, **given: Any
+) -> tuple[Array, tuple[int, ...]]:
+    """The codes `[..., n, ways]`, and for each way a bound that exceeds them.
+
+    `given` are the arguments as the user passed them, whose pandas indexes the labels must share.
+    """
+    groups: tuple[Any, ...] = cov.groups
+    for labels in groups:
+        check_indexes(**given, groups=labels)
+        _check_shape(labels, n, layout.batch)
+    if layout.device and is_jax(*groups):
+        if any(is_jax(labels) and labels.dtype.kind not in "biu" for labels in groups):
+            raise TypeError("the groups of Cluster must be integers when they are JAX arrays")
+        codes = compiled(_device_codes, *(g if is_jax(g) else _host_codes(g) for g in groups))
+        return codes, (max(n, 1),) * codes.shape[-1]
+    ways = list(np.broadcast_arrays(*map(_host_codes, groups)))
+    if len(ways) == 2:
+        pairs = ways[0].astype(np.int64) * (ways[1].max(initial=0) + 1) + ways[1]
+        ways = [*ways, _host_codes(pairs)]
+    # Powers of two let other numbers of groups reuse compiled code.
+    return np.stack(ways, -1), tuple(1 << int(way.max(initial=0)).bit_length() for way in ways)
+
+
+def _check_shape(labels: Any, n: int, batch: tuple[int, ...]) -> None:
+    if isinstance(labels, str):
+        raise TypeError(f"Cluster({labels!r}) names a column, which only ols can look up")
+    shape = np.shape(labels)
+    pairs = zip(shape[-2::-1], batch[::-1], strict=False)
+    if shape[-1:] != (n,) or len(shape) > len(batch) + 1 or any(a not in (1, b) for a, b in pairs):
+        raise ValueError(
+            f"the groups of Cluster must have shape {(n,)} or broadcast to {(*batch, n)}, got "
+            f"{shape}. For two ways, pass Cluster(first, second)."
+        )
+
+
+def _host_codes(labels: Any) -> np.ndarray:
+    if isinstance(labels, jax.core.Tracer):
+        raise TypeError("the groups of Cluster are traced, so X or y must be a JAX array too")
+    distinct, codes = factorise("the groups of Cluster", labels)
+    if (codes < 0).any():
+        raise ValueError(
+            f"{(codes < 0).sum()} of the labels in the groups of Cluster are missing; drop those "
+            "rows or give them a label"
+        )
+    if len(distinct) <= codes.shape[-1]:
+        return codes
+    # Labels that differ between problems are numbered within each.
+    return np.apply_along_axis(lambda row: factorise("", row)[1], -1, codes)
+
+
+def _device_codes(*ways: jax.Array) -> jax.Array:
+    @functools.partial(jnp.vectorize, signature="(n,w)->(n)")
+    def number(labels: jax.Array) -> jax.Array:
+        order = jnp.lexsort(labels.T)
+        ordered = labels[order]
+        fresh = (ordered != jnp.roll(ordered, 1, 0)).any(-1).at[:1].set(False)
+        return jnp.zeros(len(order), jnp.int32).at[order].set(fresh.cumsum(dtype=jnp.int32))
+
+    codes = jnp.stack(jnp.broadcast_arrays(*(number(way[..., None]) for way in ways)), -1)
+    return codes if len(ways) == 1 else jnp.concatenate([codes, number(codes)[..., None]], -1)

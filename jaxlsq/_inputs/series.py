@@ -1,0 +1,178 @@
+"""Which rows each window holds: from `window`, `time`, `halflife` and groups, never from data."""
+
+import datetime
+import math
+import numbers
+import re
+from typing import Any, NamedTuple, TypeAlias
+
+import jax
+import numpy as np
+
+from .frames import backend_of, column_names, wrap
+from .keys import encode, sort_rows
+from .labels import Keys
+
+UNITS = {"w": "W", "d": "D", "h": "h", "min": "m", "s": "s", "ms": "ms", "us": "us", "ns": "ns"}
+
+# A number of rows, a span of numeric time, or a duration such as "30d".
+Span: TypeAlias = int | float | str | datetime.timedelta | np.timedelta64
+
+
+class Series(NamedTuple):
+    """Rows at positions in which each series is one run, and the window `start[i] … i` of each."""
+
+    start: np.ndarray
+    order: np.ndarray | None  # the row at each position, unless that is the position
+    clock: tuple[np.ndarray, float] | None  # weights halve at `ticks · rate`
+    rows: int | None  # in a whole window, if it counts rows
+    unkeyed: np.ndarray | None  # which positions belong to no group
+
+    def repeated(self, count: int) -> "Series":
+        """The same windows in `count` tables, one after another; one spare row if that is none."""
+        n = len(self.start)
+        if count * n == 0:
+            return Series(np.zeros(1, np.int32), None, None, None, None)
+        if count == 1:
+            return self
+        first = np.arange(count, dtype=np.int32)[:, None] * n
+        return self._replace(
+            start=(first + self.start).ravel(),
+            order=None if self.order is None else (first + self.order).ravel(),
+            clock=self.clock and (np.tile(self.clock[0], count), self.clock[1]),
+            unkeyed=None if self.unkeyed is None else np.tile(self.unkeyed, count),
+        )
+
+
+def read_series(
+    n: int, window: Any, time: Any, halflife: Any, by: dict[str, Any], *data: Any
+) -> tuple[Series, Keys]:
+    """The windows of `n` rows, and the labels of their entries, which `data` may supply."""
+    first, order, unkeyed, labels = np.zeros(n, np.int32), None, None, {}
+    if by:
+        keys, codes = encode(by, n)
+        order, starts, stops = sort_rows(codes, len(keys))
+        loose = n - (stops - starts).sum()
+        first[loose:] = starts.repeat(stops - starts)
+        for name, column in keys.columns.items():
+            labels[name] = (
+                np.append(column.astype(object), np.array(None))[codes] if loose else column[codes]
+            )
+        unkeyed = np.arange(n) < loose if loose else None
+
+    times = None if time is None else _read_time(time, n)
+    name, stamps = _row_labels(time, times, n, data)
+    labels[name + "_" * (name in labels)] = stamps
+    if times is not None:
+        times = times if order is None else times[order]
+        falls = (times[1:] < times[:-1]) & (first[1:] == first[:-1])
+        if (falls := falls if unkeyed is None else falls & ~unkeyed[1:]).any():
+            row = falls.argmax() + 1 if order is None else order[falls.argmax() + 1]
+            raise ValueError(
+                f"time must not fall within a series, but does at row {row}; sort first"
+            )
+
+    start, rows, clock = first, None, None
+    if window is not None:
+        ticks, span = _measure("window", window, times, n)
+        if times is not None and (times.dtype.kind not in "Mm" or _is_duration(window)):
+            start = _span_starts(ticks, span, first)
+        elif isinstance(window, numbers.Integral):
+            start, rows = np.maximum(np.arange(n, dtype=np.int32) - min(span - 1, n), first), span
+        else:
+            raise TypeError(f"window must be a whole number of rows, got {window!r}")
+    if unkeyed is not None:
+        start = np.where(unkeyed, np.arange(n, dtype=np.int32), start)
+    if halflife is not None:
+        ticks, span = _measure("halflife", halflife, times, n)
+        clock = ticks, 1 / span
+    return Series(start, order, clock, rows, unkeyed), Keys(labels, integers_are_labels=False)
+
+
+def _row_labels(time: Any, times: np.ndarray | None, n: int, data: Any) -> tuple[str, np.ndarray]:
+    """What names the rows: the times, or else a pandas index, or else their positions."""
+    if times is not None:
+        return (column_names(time) or ("time",))[0], times
+    for frame in data:
+        index = getattr(frame, "index", None) if backend_of(frame) == "pandas" else None
+        if index is not None and len(index) == n:
+            return "row" if index.name is None else str(index.name), index.to_numpy()
+    return "row", np.arange(n)
+
+
+def _read_time(time: Any, n: int) -> np.ndarray:
+    """`time` as `n` numbers, dates or durations. Dates with a time zone become UTC."""
+    if isinstance(time, jax.core.Tracer):
+        raise TypeError("time decides which rows each window holds, so it cannot be traced")
+    if hasattr(time, "to_timestamp") and str(time.dtype).startswith("period"):
+        time = time.dt.to_timestamp() if hasattr(time, "dt") else time.to_timestamp()
+    if (series := wrap("time", time)) is not None and hasattr(series, "dtype"):
+        if getattr(series.dtype, "time_zone", None):
+            series = series.dt.convert_time_zone("UTC").dt.replace_time_zone(None)
+        time = series.to_numpy()
+    time = np.asarray(time)
+    if time.dtype == object and time.size and isinstance(time.flat[0], datetime.date):
+        time = time.astype("M8[us]")
+    if time.dtype.kind not in "iufMm" or time.shape != (n,):
+        raise ValueError(
+            f"time must be {n} numbers or dates, one for each row; got {time.dtype} of shape "
+            f"{time.shape}"
+        )
+    if not (known := np.isfinite(time)).all():
+        raise ValueError(f"time is missing or infinite at row {known.argmin()}")
+    return time
+
+
+def _is_duration(value: Any) -> bool:
+    return isinstance(value, str | datetime.timedelta | np.timedelta64)
+
+
+def _measure(name: str, length: Any, time: np.ndarray | None, n: int) -> tuple[np.ndarray, Any]:
+    """A clock for the rows, and `length` on it. Beside dates or no time, a number counts rows."""
+    dated = time is not None and time.dtype.kind in "Mm"
+    if _is_duration(length):
+        if not dated:
+            raise ValueError(f"{name}={length!r} is a duration, so time= must give dates")
+        assert time is not None
+        span = _duration(name, length)
+        elapsed = time - time[:1] + np.zeros((), span.dtype)
+        clock, size = elapsed.astype(np.int64), int(span.astype(elapsed.dtype).astype(np.int64))
+    elif isinstance(length, numbers.Real) and not isinstance(length, bool):
+        size = int(length) if isinstance(length, numbers.Integral) else float(length)  # type: ignore[assignment]
+        clock = np.arange(n) if time is None or dated else time
+        clock = clock.astype(np.float64 if clock.dtype.kind == "f" else np.int64, copy=False)
+    else:
+        raise TypeError(f"{name} must be a Python number or a duration, got {length!r}")
+    if not 0 < size < math.inf:
+        raise ValueError(f"{name} must be positive and finite, got {length!r}")
+    return clock, size
+
+
+def _duration(name: str, length: Any) -> np.timedelta64:
+    if isinstance(length, str):
+        match = re.fullmatch(r"(\d+) ?([a-z]+)", length.replace("D", "d").replace("W", "w"))
+        if match and match[2] in UNITS:
+            return np.timedelta64(int(match[1]), UNITS[match[2]])  # type: ignore[call-overload]
+    else:
+        span = getattr(length, "to_timedelta64", lambda: np.timedelta64(length))()
+        if np.datetime_data(span.dtype)[0] not in ("Y", "M", "generic"):
+            return span
+    raise ValueError(
+        f"{name} must be a duration of fixed length, such as '30d', in one of the units "
+        f"{', '.join(UNITS)}; got {length!r}"
+    )
+
+
+def _span_starts(clock: np.ndarray, span: Any, first: np.ndarray) -> np.ndarray:
+    """For each row, the oldest one of its series with `clock > own clock − span`.
+
+    `first` is the first row of each row's series. The clock never falls within a series.
+    """
+    limit = clock - (math.ceil(span) if clock.dtype.kind == "i" else span)
+    if first.any():  # Ranks make one sorted array of all the series.
+        times = np.unique(clock)
+        clock, limit = (
+            first.astype(np.int64) * (len(times) + 1) + times.searchsorted(values, "right")
+            for values in (clock, limit)
+        )
+    return np.minimum(clock.searchsorted(limit, "right"), np.arange(len(clock))).astype(np.int32)

@@ -1,0 +1,110 @@
+"""Elementwise helpers that take NumPy and JAX arrays alike.
+
+Code that is written against `namespace` runs at once on NumPy arrays, and can be compiled and
+differentiated on JAX's. It never uses `+=` and the like, which would overwrite a NumPy array.
+"""
+
+from collections.abc import Sequence
+from typing import Any, TypeVar
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+
+T = TypeVar("T")
+
+Array = np.ndarray | jax.Array
+
+
+def is_jax(*values: object) -> bool:
+    """Whether any of the values is a JAX array or tracer."""
+    for value in values:  # noqa: SIM110, as a generator would double the cost of the check
+        if type(value) is not np.ndarray and isinstance(value, jax.Array):
+            return True
+    return False
+
+
+def namespace(*values: object) -> Any:
+    """`jax.numpy` if any of the values belongs to it, and otherwise `numpy`."""
+    return jnp if is_jax(*values) else np
+
+
+def constant(tree: T) -> T:
+    """`tree`, without derivatives."""
+    return lax.stop_gradient(tree) if is_jax(*jax.tree.leaves(tree)) else tree
+
+
+def variation(a: Array) -> Array:
+    """Zero, with the derivatives of `a`."""
+    return a - constant(a)
+
+
+def barrier(a: Array) -> Array:
+    """`a`, stored as it is: XLA moves no operation across this."""
+    return lax.optimization_barrier(a) if is_jax(a) else a
+
+
+def only(defined: Array | bool, values: Array | float, otherwise: Array | float = np.nan) -> Array:
+    """`values` where they are `defined`. Put on a formula's inputs, it keeps NaN from gradients."""
+    if is_jax(defined, values, otherwise):
+        return jnp.where(defined, values, otherwise)
+    if isinstance(values, np.ndarray | np.generic):
+        everywhere = np.count_nonzero(defined) == np.size(defined)
+        if everywhere and np.broadcast(defined, values, otherwise).shape == values.shape:
+            return values
+    return np.where(defined, values, otherwise)
+
+
+def finite(values: Array) -> Array:
+    """`values` with zeros in place of NaN and infinity."""
+    return only(namespace(values).isfinite(values), values, 0)
+
+
+def nonzero(divisor: Array) -> Array:
+    """`divisor` with ones in place of zeros, for quotients whose numerator is then zero too."""
+    return only(divisor != 0, divisor, 1)
+
+
+def safe_sqrt(squares: Array) -> Array:
+    """The square root: NaN below zero, and with a zero derivative at zero."""
+    if not is_jax(squares):
+        return np.sqrt(squares)
+    positive = squares > 0
+    return only(squares >= 0, only(positive, jnp.sqrt(only(positive, squares, 1)), 0))
+
+
+def lift(array: Array, axes: int) -> Array:
+    """`array` with new leading axes, so that it has `axes` in all."""
+    return array[(None,) * (axes - array.ndim)]
+
+
+def choose(mask: Array, new: Array | float, old: Array | float) -> Array:
+    """`where`, for a mask that has only the leading axes of the values."""
+    axes = max(np.ndim(new), np.ndim(old))
+    return only(mask[(..., *(None,) * (axes - mask.ndim))], new, old)
+
+
+def pad(array: Array, axis: int, before: int = 0, after: int = 0) -> Array:
+    """`array` with zeros added along one axis."""
+    if not before and not after:
+        return array
+    widths = [(0, 0)] * array.ndim
+    widths[axis] = before, after
+    return namespace(array).pad(array, widths)
+
+
+def join(parts: Sequence[Array], axis: int = -1, core: int = 1) -> Array:
+    """Concatenate along one of the last `core` axes, broadcasting the axes before those."""
+    if len(parts) == 1:
+        return parts[0]
+    xp, shapes = namespace(*parts), {part.shape[:-core] for part in parts}
+    if len(shapes) > 1:
+        batch = np.broadcast_shapes(*shapes)
+        parts = [xp.broadcast_to(part, batch + part.shape[-core:]) for part in parts]
+    return xp.concatenate(parts, axis)
+
+
+def bitcast(value: Array, dtype: np.dtype) -> Array:
+    """The bits of `value`, read as another type of the same size."""
+    return lax.bitcast_convert_type(value, dtype) if is_jax(value) else value.view(dtype)

@@ -1,0 +1,99 @@
+"""Sums whose rounding does not grow with their length, sums by code, and moving sums."""
+
+import math
+import operator
+from collections.abc import Sequence
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+
+from . import sizes
+from .arrays import Array, is_jax, pad
+from .doubled import exponent, times_power_of_two
+
+
+def sums(terms: Sequence[Array]) -> list[Array]:
+    """Sum each term over its last axis, reading their common inputs as few times as possible."""
+    if not is_jax(*terms):
+        return [term.sum(-1) for term in terms]
+    terms = jnp.broadcast_arrays(*terms)
+    size = math.ceil(len(terms) / math.ceil(len(terms) / sizes.SUMS_PER_PASS))
+    totals: list[Array] = []
+    for start in range(0, len(terms), size):
+        group = tuple(terms[start : start + size])
+        zeros = tuple(np.zeros((), term.dtype) for term in group)
+        totals += lax.reduce(
+            group, zeros, lambda a, b: tuple(map(operator.add, a, b)), (group[0].ndim - 1,)
+        )
+    return totals
+
+
+def add_blocks(parts: Array) -> Array:
+    """The sum over the first axis of the sums of blocks of rows."""
+    if len(parts) == 1:
+        return parts[0]
+    if is_jax(parts):
+        # The barrier keeps XLA from merging the blocks of a matrix product into one long sum.
+        return lax.optimization_barrier(parts).sum(0, parts.dtype)
+    # NumPy adds in pairs only along the last axis.
+    half = len(parts) // 2
+    pairs = parts[:half] + parts[half : 2 * half]
+    if len(parts) % 2:
+        pairs = np.concatenate([pairs, parts[-1:]])
+    return add_blocks(pairs)
+
+
+def sum_of_logs(w: Array) -> Array:
+    """`Σ log w` over the last axis, for positive and finite w."""
+    if not is_jax(w):
+        return np.log(w).sum(-1)
+    # XLA's logarithm of each entry would cost as much as a fit, so mantissas are multiplied first.
+    count = max(math.ceil(w.shape[-1] / sizes.MANTISSA_BLOCK), 1)
+    size = math.ceil(w.shape[-1] / count)
+    padding = [(0, 0)] * (w.ndim - 1) + [(0, count * size - w.shape[-1])]
+    blocks = jnp.pad(w, padding, constant_values=1).reshape(*w.shape[:-1], count, size)
+    power = exponent(blocks)
+    product, power = lax.reduce(
+        (times_power_of_two(blocks, -power), power),
+        (np.ones((), w.dtype), np.zeros((), power.dtype)),
+        lambda a, b: (a[0] * b[0], a[1] + b[1]),
+        (w.ndim,),
+    )
+    return (jnp.log(product) + math.log(2) * power.astype(w.dtype)).sum(-1)
+
+
+def count_codes(codes: Array, bound: int) -> Array:
+    """How often each of `0 … bound − 1` occurs among `codes`, which are not negative."""
+    if is_jax(codes):
+        return jnp.zeros(bound, jnp.int32).at[codes].add(1, mode="drop")
+    return np.bincount(codes, minlength=bound)[:bound].astype(np.int32)
+
+
+def sum_by_code(columns: Array, codes: Array, bound: int) -> Array:
+    """`[..., bound, q]`: the sums of the rows of `columns` `[..., n, q]` that have each code."""
+    *batch, _, q = columns.shape
+    if not is_jax(columns):
+        count = math.prod(batch)
+        cells = (codes + bound * np.arange(count).reshape(*batch, 1)).ravel()
+        totals = [np.bincount(cells, columns[..., j].ravel(), count * bound) for j in range(q)]
+        return np.stack(totals, -1).reshape(*batch, bound, q).astype(columns.dtype, copy=False)
+    if codes.ndim == 1:
+        return jnp.zeros((*batch, bound, q), columns.dtype).at[..., codes, :].add(columns)
+    if len(codes) == 1:
+        return jax.vmap(lambda a: sum_by_code(a, codes[0], bound))(columns)
+    return jax.vmap(lambda a, c: sum_by_code(a, c, bound))(columns, codes)
+
+
+def moving_sums(rows: Array, width: int) -> Array:
+    """`[..., n + width − 1, q]`: the sums of all runs of `width` rows, with zeros past the ends.
+
+    Runs are doubled in length, so the cost grows with `log(width)`, and nothing is subtracted.
+    """
+    total, length = rows, 1
+    for digit in bin(width)[3:]:
+        total, length = pad(total, -2, after=length) + pad(total, -2, before=length), 2 * length
+        if digit == "1":
+            total, length = pad(total, -2, after=1) + pad(rows, -2, before=length), length + 1
+    return total

@@ -1,0 +1,1 @@
+"""The ladder, the iterative methods, and the derivative rule."""

@@ -1,0 +1,39 @@
+"""Make `vmap` add an axis to the batch. Left to itself, it would repair every problem."""
+
+from collections.abc import Callable
+from typing import TypeVar
+
+import jax
+from jax import Array
+from jax.custom_batching import custom_vmap
+
+from .._kernels.arrays import constant, is_jax
+from .._sources.dense import Dense
+
+T = TypeVar("T")
+
+
+def batched(solve: Callable[[Dense], T], source: Dense) -> T:
+    """`solve(source)`, with no derivatives. Its results lead with the batch's axes."""
+    if not is_jax(source.rows.X):
+        return solve(source)
+    call = custom_vmap(lambda source: solve(source))
+
+    @call.def_vmap
+    def add_axis(size: int, mapped: list[Dense], source: Dense) -> tuple[T, T]:
+        solved = call(jax.tree.map(lambda a, m: a if m else a[None], source, mapped[0]))
+        varies = jax.tree.map(lambda a: len(a) == size, solved)
+        return jax.tree.map(lambda a, v: a if v else a[0], solved, varies), varies
+
+    return call(constant(source))
+
+
+@custom_vmap
+def any_in_batch(flags: Array) -> Array:
+    """`flags.any()`, taken over mapped axes too, so that a `cond` on it stays lazy under `vmap`."""
+    return flags.any()
+
+
+@any_in_batch.def_vmap
+def _(size: int, mapped: list[bool], flags: Array) -> tuple[Array, bool]:
+    return any_in_batch(flags), False

@@ -1,0 +1,51 @@
+"""Give a value the derivatives of a model, which is not even traced unless they are taken."""
+
+from collections.abc import Callable
+from typing import Any, TypeVar
+
+import jax
+import jax.numpy as jnp
+from jax.custom_derivatives import SymbolicZero
+
+from .._kernels.arrays import Array, constant
+
+T = TypeVar("T")
+D = TypeVar("D")
+
+
+def differentiable(value: T, model: Callable[[D], T], data: D) -> T:
+    """`value`, with the derivatives of `model(data)`, to every order.
+
+    The model must take all the arrays that it needs from `data`.
+    """
+
+    @jax.custom_jvp
+    def held(value: T, data: D) -> T:
+        return value
+
+    # Before JAX 0.12, `scan` may inline a bare `custom_jvp` and silently lose its rule. It leaves
+    # one inside a checkpoint alone, and this checkpoint has nothing recomputed.
+    guarded = jax.checkpoint(
+        held, prevent_cse=False, policy=jax.checkpoint_policies.everything_saveable
+    )
+
+    def push(primals: tuple[T, D], tangents: tuple[Any, Any]) -> tuple[T, T]:
+        leaves, structure = jax.tree.flatten(primals[1])
+        moves = structure.flatten_up_to(tangents[1])
+        moving = [i for i, move in enumerate(moves) if not isinstance(move, SymbolicZero)]
+
+        def of_moving(*arrays: Array) -> T:
+            given = dict(zip(moving, arrays, strict=True))
+            found = model(structure.unflatten(given.get(i, a) for i, a in enumerate(leaves)))
+            return jax.tree.map(lambda a, like: jnp.broadcast_to(a, like.shape), found, primals[0])
+
+        _, change = jax.jvp(of_moving, [leaves[i] for i in moving], [moves[i] for i in moving])
+        return guarded(*primals), change
+
+    held.defjvp(push, symbolic_zeros=True)
+    return guarded(constant(value), data)
+
+
+def vanishing(a: Array) -> Array:
+    """`variation(a)`, but `a` itself is never computed."""
+    return differentiable(jnp.zeros_like(a), lambda a: a, a)

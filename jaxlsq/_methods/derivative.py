@@ -1,0 +1,302 @@
+"""The derivatives of a least-squares solution, exact to every order, whatever method found it.
+
+Write G = XᵀWX + Λ and g = XᵀW(y − Xβ₀) − Λβ₀ for centred X and y, as functions of the data, with
+the computed solution β₀ held fixed. Then near the data that were solved, `β₀ + G⁻¹g` is not an
+approximation of the solution but the solution itself. So JAX can differentiate that expression as
+often as it likes, and `custom_linear_solve` needs the inverse only at the data: the stored factor.
+
+Below full rank the stored pseudo-inverse S gives some minimiser β. The one of least norm is
+`β + d` with `G d = 0` and `β + d = G v` for some v: a second linear system, solved by S as well.
+"""
+
+import functools
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+
+from .._kernels.arrays import Array, choose, finite, nonzero, only, variation
+from .._kernels.factorisations import inverse_cholesky, svd
+from .._kernels.products import dot, identity_like, matmul, matvec, vecmat
+from .._runners.traced import Traced
+from .._sources.dense import Dense
+from .._stages.packed import Packed
+from .._stages.rank import significant
+from .._stages.solved import Factor, Solved
+from .._stages.spec import Keep, Spec
+from .._stages.wide import row_system
+from .batching import any_in_batch, batched
+from .deferred import differentiable, vanishing
+from .design import Design, GramDesign
+from .krylov import Iterate, Operator, conjugate_gradients, default_steps, unguarded_length
+from .ladder import Ladder
+from .targets import each_design_once
+
+# Above this condition number, κ²·eps is more than the thousand eps promised of the values.
+CORRECTED_COND = 32
+
+# The fields of a `Solved`, its factor and its centre that have derivatives, by name.
+Fields = dict[str, Array]
+
+
+def with_derivatives(solved: Solved, source: Dense) -> Solved:
+    """`solved`, as a function of the rows and the ridge."""
+    found = _fields(solved, source.spec.keep)
+    return _with_fields(solved, differentiable(found, _from_rows, (solved, source)))
+
+
+def with_derivatives_of_sums(solved: Solved, sums: Packed, spec: Spec) -> Solved:
+    """`solved`, as a function of its Gram sums and the ridge."""
+    found = _fields(solved, spec.keep)
+    return _with_fields(solved, differentiable(found, _from_sums, (solved, sums, spec)))
+
+
+def with_factor_derivatives(solved: Solved, source: Dense) -> Solved:
+    """`solved`, with only its factor as a function of the rows."""
+
+    def model(data: tuple[Solved, Dense]) -> Fields:
+        solved, source = data
+        shared = Design.of(source, solved, _failed(solved), is_clean=False)
+        return _factor_models(solved.factor, shared, source.spec)
+
+    found = _factor_fields(solved.factor, source.spec.keep)
+    return _with_fields(solved, differentiable(found, model, (solved, source)))
+
+
+def _factor_fields(factor: Factor, keep: Keep) -> Fields:
+    found = {"log_weights": factor.log_weights}
+    if keep is Keep.COVARIANCE:
+        found["root"] = factor.root
+    if factor.centre is not None:
+        found |= {"offset": factor.centre.offset, "sqrt_weight": factor.centre.sqrt_weight}
+    return {name: a for name, a in found.items() if a is not None}
+
+
+def _fields(solved: Solved, keep: Keep) -> Fields:
+    if keep is Keep.COEF:
+        return {"coef": solved.coef}
+    names = "coef", "intercept", "y_mean", "residual", "rss", "unexplained"
+    found = {name: a for name in names if (a := getattr(solved, name)) is not None}
+    return found | _factor_fields(solved.factor, keep)
+
+
+def _with_fields(solved: Solved, fields: Fields) -> Solved:
+    def updated(record: Any) -> Any:
+        return record._replace(**{name: fields[name] for name in record._fields if name in fields})
+
+    centre = solved.factor.centre and updated(solved.factor.centre)
+    return updated(solved)._replace(factor=updated(solved.factor)._replace(centre=centre))
+
+
+def _failed(solved: Solved) -> Array:
+    return solved.failed | ~jnp.isfinite(solved.coef).all(-1)
+
+
+def _from_rows(data: tuple[Solved, Dense]) -> Fields:
+    (solved, source), failed = data, _failed(data[0])
+    start = choose(failed, 0, solved.coef)
+
+    def describe(is_clean: bool) -> Design:
+        return Design.of(source, solved, failed, is_clean=is_clean).for_targets(source.rows.Y)
+
+    shared = Design.of(source, solved, failed, is_clean=False)
+    design, root = shared.for_targets(source.rows.Y), solved.factor.root
+    has_square_root = root is not None and root.shape[-1] == source.features
+    if source.spec.ridge is not None and solved.factor.cond is not None and not has_square_root:
+        coef = wide_ridge_model(source, design, start, failed)
+    else:
+        coef = coef_model(describe, solved.factor, start, failed)
+    return _models(solved, source.spec, shared, design, coef)
+
+
+def _from_sums(data: tuple[Solved, Packed, Spec]) -> Fields:
+    (solved, sums, spec), failed = data, _failed(data[0])
+    design = GramDesign.of_sums(sums, spec)
+    coef = coef_model(lambda _: design, solved.factor, choose(failed, 0, solved.coef), failed)
+    return _models(solved, spec, design, design, coef)
+
+
+def _models(solved: Solved, spec: Spec, shared: Design, design: Design, coef: Array) -> Fields:
+    """All the fields, from the model of `coef`. Those of a failed problem are constant."""
+    sound = functools.partial(choose, _failed(solved), 0)
+    if spec.keep is Keep.COEF:
+        return {"coef": sound(coef)}
+    rss = design.sum_of_squares(sound(design.residual(coef)))
+    total = design.sum_of_squares(sound(design.centre(design.y)))
+    models = {
+        "coef": coef,
+        "rss": rss,
+        "unexplained": only(~jnp.isnan(solved.unexplained), rss / nonzero(total), 0),
+        "residual": jnp.sqrt(nonzero(rss)),
+    }
+    if design.shift is not None:
+        height = design.mean(design.y - design.forward(coef))
+        models |= {"y_mean": design.mean(design.y), "intercept": height - dot(design.shift, coef)}
+    return jax.tree.map(sound, models) | _factor_models(solved.factor, shared, spec)
+
+
+def _factor_models(factor: Factor, shared: Design, spec: Spec) -> Fields:
+    models = {}
+    if factor.log_weights is not None:
+        models["log_weights"] = shared.log_weights()
+    if factor.centre is not None:
+        models["offset"] = shared.column_means()
+        models["sqrt_weight"] = jnp.sqrt(nonzero(shared.total_weight()))
+    if factor.root is not None and spec.keep is Keep.COVARIANCE:
+        root = finite(factor.root)
+        if spec.ridge is not None and root.shape[-1] < root.shape[-2]:
+            root = _following_rows(root, shared, spec)
+        change = variation(shared.whitened_gram(root))
+        models["root"] = matmul(root, inverse_cholesky(identity_like(change) + change))
+    return models
+
+
+def _following_rows(root: Array, design: Design, spec: Spec) -> Array:
+    """The root of wide ridge, as a matrix whose span goes on holding that of `Λ⁻¹Xᵀ`."""
+    assert design.ridge is not None
+    X, scale = design.centred_columns(), jnp.sqrt(only(design.ridge > 0, design.ridge))[..., None]
+    columns = (X if design.w is None else only(design.w[..., None] != 0, X, 0)).mT / scale
+    U, s, Vt = svd(lax.stop_gradient(finite(columns)))
+    kept = significant(s / nonzero(s[..., :1]), spec.cutoff[..., None])
+    inverse = matmul(Vt.mT * only(kept, 1 / nonzero(s), 0)[..., None, :], U.mT)
+    return root + variation(
+        matmul(columns, matmul(inverse, lax.stop_gradient(scale) * root)) / scale
+    )
+
+
+def coef_model(
+    describe: Callable[[bool], Design], factor: Factor, coef: Array, failed: Array
+) -> Array:
+    """The coefficients as a function of the data, equal to `coef` at the data that were solved.
+
+    Each branch calls `describe(is_clean)` for itself, so that the cleaned copy of X is never stored.
+    """
+
+    def inverse(design: Design, keep: Array) -> Callable[[Array], Array]:
+        apply = _iterative_inverse(lax.stop_gradient(design)) if root is None else by_root
+        return lambda v: jnp.where(keep[..., None], apply(jnp.where(keep[..., None], v, 0)), 0)
+
+    def by_root(v: Array) -> Array:
+        assert root is not None
+        return matvec(finite(root), vecmat(v, finite(root)))
+
+    def newton_step(design: Design, start: Array) -> Array:
+        g = design.adjoint(design.residual(start)) - design.penalise(start)
+        g = vanishing(jnp.where(failed[..., None], 0, g))
+        solve = inverse(design, ~failed)
+        return start + lax.custom_linear_solve(
+            design.gram, g, lambda _, v: solve(v), symmetric=True
+        )
+
+    def plain() -> Array:
+        return newton_step(describe(True), coef)
+
+    def careful() -> Array:
+        design, deficient = describe(False), (factor.rank < coef.shape[-1]) & ~failed
+        model = newton_step(design, coef)
+        # A second step leaves the function as it is, but cuts a tangent's rounding from κ² to κ.
+        if design.has_rows:
+            model = newton_step(design, model)
+        return model + _to_least_norm(
+            design, inverse(design, deficient), model, deficient[..., None]
+        )
+
+    root = factor.root
+    if root is None or factor.cond is None:
+        return newton_step(describe(False), coef)
+    delicate = ~(factor.cond <= CORRECTED_COND) | failed
+    # Without checkpoints, reverse mode fills arrays as large as X for the idle branch too.
+    return lax.cond(any_in_batch(delicate), jax.checkpoint(careful), jax.checkpoint(plain))
+
+
+def wide_ridge_model(source: Dense, design: Design, coef: Array, failed: Array) -> Array:
+    """`coef_model` for a wide ridge problem, which has no p × p factor.
+
+    The n × n form is itself a model, if it reproduces `coef`. If it does not for some problem,
+    or a weight of zero has no square root to differentiate, the factor is made after all.
+    """
+    assert design.ridge is not None
+    A, b, ones = design.centred_columns(), design.centre(design.y), None
+    sqrt_w = jnp.ones_like(A[..., 0])
+    if design.w is not None:
+        sqrt_w = jnp.where(design.w > 0, jnp.sqrt(nonzero(design.w)), 0)
+    if design.shift is not None:
+        ones = sqrt_w / jnp.sqrt(nonzero(dot(sqrt_w, sqrt_w)))[..., None]
+    A, ridge = A * sqrt_w[..., None], jnp.where(design.ridge > 0, design.ridge, 1)
+    W = finite(inverse_cholesky(row_system(*lax.stop_gradient((A, ridge, ones)))))
+
+    def multiply(alpha: Array) -> Array:
+        return matvec(A, vecmat(alpha, A) / ridge) + alpha
+
+    def solve(_: Any, v: Array) -> Array:
+        def project(u: Array) -> Array:
+            return u if fixed is None else u - fixed * dot(fixed, u)[..., None]
+
+        inside = project(v)  # Along `ones` the matrix is the identity; W holds a raised eigenvalue.
+        return jnp.where(failed[..., None], 0, project(matvec(W, vecmat(inside, W))) + (v - inside))
+
+    fixed = lax.stop_gradient(ones)
+    b = jnp.where(failed[..., None], 0, b * sqrt_w)
+    model = vecmat(lax.custom_linear_solve(multiply, b, solve, symmetric=True), A) / ridge
+    agrees = unguarded_length(model - coef) <= source.spec.eps**0.5 * unguarded_length(coef)
+    agrees = agrees & (design.ridge > 0).all(-1)
+    if source.rows.weights is not None:
+        agrees = agrees & (source.rows.weights != 0).all(-1, keepdims=True)
+
+    @jax.checkpoint  # Otherwise reverse mode would set aside a p × p residual on either branch.
+    def by_columns(design: Design) -> Array:
+        factor = batched(functools.partial(each_design_once, _by_qr), source).factor
+        return coef_model(lambda _: design, factor, coef, failed)
+
+    return lax.cond(any_in_batch(~(agrees | failed)), by_columns, lambda _: model, design)
+
+
+def _by_qr(source: Dense) -> Solved:
+    return Ladder(None).solve(Traced(source), Keep.COVARIANCE)
+
+
+def _to_least_norm(
+    design: Design, inverse: Callable[[Array], Array], coef: Array, deficient: Array
+) -> Array:
+    """The d in `d − G v = −coef, G d = 0`, which is zero at the data that were solved."""
+    fixed = lax.stop_gradient(design)
+
+    # The unknowns are stacked: `custom_linear_solve` fails if only some leaves have tangents.
+    def multiply(pair: Array) -> Array:
+        d, v = pair
+        return jnp.stack([d - design.gram(v), -design.gram(d)])
+
+    def solve(_: Any, pair: Array) -> Array:
+        f, h = jnp.where(deficient, pair[0], 0), pair[1]
+        d = f - inverse(fixed.gram(f) + h)
+        return jnp.stack([d, inverse(d - f)])
+
+    excess = variation(design.gram(inverse(lax.stop_gradient(coef))) - coef)
+    known = jnp.stack([excess, jnp.zeros_like(excess)])
+    return lax.custom_linear_solve(multiply, known, solve, symmetric=True)[0]
+
+
+def _iterative_inverse(design: Design) -> Callable[[Array], Array]:
+    """`G⁻¹` by conjugate gradients, for the methods that have no factor."""
+    X = design.centred_columns()
+    A = X if design.w is None else X * jnp.sqrt(design.w)[..., None]
+    ridge = jnp.zeros_like(A[..., 0, :]) if design.ridge is None else jnp.abs(design.ridge)
+    scale = nonzero(jnp.sqrt(jnp.square(A).sum(-2) + ridge))
+    A = A / scale[..., None, :]
+    operator = Operator(lambda z: matvec(A, z), lambda r: vecmat(r, A), ridge / scale**2)
+    eps, (n, p) = jnp.finfo(A.dtype).eps, A.shape[-2:]
+
+    def inverse(v: Array) -> Array:
+        h = v / scale
+
+        def done(state: Iterate) -> Array:
+            return state.gradient <= 4 * eps * p**0.5 * (
+                unguarded_length(h) + unguarded_length(state.z)
+            )
+
+        none = jnp.zeros((*h.shape[:-1], n), h.dtype)
+        return conjugate_gradients(operator, none, h, done, default_steps(p)).z / scale
+
+    return inverse

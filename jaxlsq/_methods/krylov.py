@@ -1,0 +1,223 @@
+"""What the iterative methods share: unit columns, conjugate gradients and a test of convergence.
+
+A small gradient proves nothing by itself: the error is up to the gradient over the least
+eigenvalue. So both methods first solve for a known random vector. Once conjugate gradients have
+recovered it they have met every eigenvalue, and their steps add up to a bound on the inverse.
+"""
+
+from collections.abc import Callable
+from typing import NamedTuple
+
+import numpy as np
+
+from .._kernels.arrays import Array, namespace, nonzero
+from .._kernels.loops import while_loop
+from .._kernels.products import dot, matvec, vecmat
+from .._stages.rank import column_scale
+from .._stages.rows import Rows, first_moments, means
+from .._stages.scaling import Scaling
+from .._stages.solved import Centre, Factor, Solved, Trace, status_where
+from .._stages.spec import DEFAULT_RCOND_IN_EPS, Spec
+from .._status import Status
+
+# The gradient's rounding, in eps of the residual's length, is about this plus √p.
+GRADIENT_NOISE = 4
+
+
+class Operator(NamedTuple):
+    """The matrix `AᵀA + diag(penalty)`, known by its products with vectors `[..., k, p]`."""
+
+    forward: Callable[[Array], Array]
+    adjoint: Callable[[Array], Array]
+    penalty: Array
+
+    @classmethod
+    def of(cls, A: Array, penalty: Array) -> "Operator":
+        A = A[..., None, :, :]
+        return cls(lambda z: matvec(A, z), lambda r: vecmat(r, A), penalty[..., None, :])
+
+
+class Iterate(NamedTuple):
+    """The state of conjugate gradients."""
+
+    z: Array
+    residual: Array
+    direction: Array
+    gradient: Array  # its length
+    inverse_trace: Array  # of the operator, over the directions met so far
+    steps: Array
+    active: Array
+
+
+def unguarded_length(v: Array) -> Array:
+    """`norm`, for vectors that are scaled already and so cannot overflow."""
+    return namespace(v).sqrt(dot(v, v))
+
+
+def conjugate_gradients(
+    operator: Operator, b: Array, h: Array, done: Callable[[Iterate], Array], max_steps: int
+) -> Iterate:
+    """Solve `(AᵀA + diag(penalty)) z = Aᵀb + h` by CGLS, each problem until it is `done`."""
+    xp = namespace(b)
+
+    def step(state: Iterate) -> Iterate:
+        d, active = state.direction, state.active
+        image = operator.forward(d)
+        curvature = nonzero(dot(image, image) + dot(operator.penalty * d, d))
+        alpha = xp.where(active, xp.square(state.gradient) / curvature, 0)[..., None]
+        z, residual = state.z + alpha * d, state.residual - alpha * image
+        descent = operator.adjoint(residual) + h - operator.penalty * z
+        gradient = unguarded_length(descent)
+        beta = xp.where(active, xp.square(gradient / nonzero(state.gradient)), 0)[..., None]
+        inverse_trace = state.inverse_trace + xp.where(active, dot(d, d) / curvature, 0)
+        steps = state.steps + active.astype(np.int32)
+        return review(
+            Iterate(z, residual, descent + beta * d, gradient, inverse_trace, steps, active)
+        )
+
+    def review(state: Iterate) -> Iterate:
+        going = (state.gradient > 0) & (state.steps < max_steps) & ~done(state)
+        return state._replace(active=state.active & going)
+
+    descent = operator.adjoint(b) + h
+    shape = descent.shape[:-1]
+    start = Iterate(
+        z=xp.zeros_like(descent),
+        residual=xp.broadcast_to(b, (*shape, b.shape[-1])),
+        direction=descent,
+        gradient=unguarded_length(descent),
+        inverse_trace=xp.zeros(shape, b.dtype),
+        steps=xp.zeros(shape, np.int32),
+        active=xp.ones(shape, bool),
+    )
+    return while_loop(lambda state: state.active.any(), step, review(start))
+
+
+def default_steps(p: int) -> int:
+    """Rounding makes conjugate gradients take many times the p steps of exact arithmetic."""
+    return 200 + 40 * p
+
+
+def random_vector(like: Array) -> Array:
+    """One fixed vector with entries of size 1 to 2, in the shape of `like`."""
+    xp = namespace(like)
+    uniform = np.random.default_rng(0).uniform(-1, 1, like.shape[-1])
+    return xp.broadcast_to(xp.asarray(uniform + np.sign(uniform), like.dtype), like.shape)
+
+
+class Spectrum(NamedTuple):
+    """What solving for a known vector showed, `[..., 1]` for each design."""
+
+    inverse: Array  # bounds the reciprocal of the least eigenvalue that is not zero
+    singular: Array
+    complete: Array  # whether the search finished
+
+
+def probe(operator: Operator, like: Array, max_steps: int) -> Spectrum:
+    """Find how far a gradient of `operator` can understate the error."""
+    target, eps = random_vector(like), float(np.finfo(like.dtype).eps)
+    size = unguarded_length(target)
+
+    def done(state: Iterate) -> Array:
+        error = target - state.z
+        misfit = dot(state.residual, state.residual) + dot(operator.penalty * error, error)
+        # An error that the operator cannot see lies in its null space.
+        unseen = misfit <= (DEFAULT_RCOND_IN_EPS * eps * size) ** 2
+        return (unguarded_length(error) <= eps**0.5 * size) | unseen
+
+    end = conjugate_gradients(
+        operator, operator.forward(target), operator.penalty * target, done, max_steps
+    )
+    singular = unguarded_length(target - end.z) > 4 * eps**0.5 * size
+    return Spectrum(namespace(like).maximum(end.inverse_trace, 1), singular, done(end))
+
+
+class Tolerance(NamedTuple):
+    """The relative error to work towards, and the one that still counts as converged."""
+
+    aim: float
+    accept: float
+    noise: float  # of the gradient, relative to the residual
+
+    @classmethod
+    def of(cls, tol: float | None, p: int, eps: float) -> "Tolerance":
+        noise = (GRADIENT_NOISE + p**0.5) * eps
+        return cls(eps**0.75, eps**0.5, noise) if tol is None else cls(tol, tol, noise)
+
+    def status(self, spectrum: Spectrum, gradient: Array, z: Array, residual: Array) -> Array:
+        """The verdict on an iterate, from the lengths of three of its vectors."""
+        converged = gradient <= self.accept * z / spectrum.inverse + self.noise * residual
+        # The residual's own rounding is magnified by κ, whatever the gradient says.
+        floor = np.finfo(z.dtype).eps * namespace(z).sqrt(spectrum.inverse)
+        return status_where(
+            (spectrum.singular, Status.RANK_DEFICIENT),
+            (GRADIENT_NOISE * floor > max(self.accept, self.noise**0.5), Status.ILL_CONDITIONED),
+            (~(converged & spectrum.complete), Status.NOT_CONVERGED),
+        )
+
+
+class Standardised(NamedTuple):
+    """A scaled problem with weighted, centred columns of unit length."""
+
+    A: Array  # [..., n, p]
+    b: Array  # [..., k, n]
+    penalty: Array  # [..., p]
+    scale: Array  # [..., p]: what the columns were divided by
+    sqrt_w: Array  # [..., n]
+    centre: Centre | None
+    y_mean: Array | None  # [..., k]
+
+    @classmethod
+    def of(cls, rows: Rows, spec: Spec, scaling: Scaling) -> "Standardised":
+        X, Y, w = scaling.centred(rows)
+        xp, centre, y_mean, mean = namespace(X), None, None, None
+        sqrt_w = xp.ones_like(X[..., 0]) if w is None else xp.sqrt(w)
+        if (origin := scaling.origin) is not None:
+            rest = means(*first_moments(X, Y, w))
+            X, Y = X - rest.x[..., None, :], Y - rest.y[..., None, :]
+            centre, y_mean = Centre(origin.x, rest.x, unguarded_length(sqrt_w)), origin.y + rest.y
+            mean = centre.sqrt_weight[..., None] * origin.x
+        A, b = X * sqrt_w[..., None], Y.mT * sqrt_w[..., None, :]
+        ridge = scaling.penalty(spec)
+        ridge = xp.zeros_like(A[..., 0, :]) if ridge is None else ridge
+        lengths = xp.sqrt(xp.square(A).sum(-2) + ridge)
+        scale = column_scale(lengths, mean)
+        # Scaling up a column that holds only rounding would pass it off as signal.
+        real = lengths > DEFAULT_RCOND_IN_EPS * spec.eps * scale
+        A = xp.where(real[..., None, :], A / scale[..., None, :], 0)
+        return cls(A, b, ridge / xp.square(scale), scale, sqrt_w, centre, y_mean)
+
+    def at_means(self, coef: Array) -> Array:
+        """`[..., k]`: what `coef` `[..., k, p]` adds to the intercept at the means of X."""
+        assert self.centre is not None
+        return dot((self.centre.shift + self.centre.offset)[..., None, :], coef)
+
+    def solution(
+        self,
+        scaling: Scaling,
+        coef: Array,
+        intercept: Array | None,
+        residual: Array,
+        status: Array,
+        trace: Trace,
+    ) -> Solved:
+        """The answer in the user's units. Without an `intercept`, any fit goes through the means."""
+        y_mean = self.y_mean
+        if intercept is not None:
+            y_mean = intercept + self.at_means(coef)
+        elif y_mean is not None:
+            intercept = y_mean - self.at_means(coef)
+        rank = namespace(coef).full_like(scaling.nobs, -1)
+        factor = Factor(None, rank, None, scaling.nobs, None, self.centre, scaling.log_weights)
+        total = unguarded_length(self.b)
+        solved = Solved.of(
+            factor, coef, intercept, y_mean, residual, total, status=status, rung=0, trace=trace
+        )
+        return scaling.unscale(solved)
+
+
+def check_options(tol: float | None, max_steps: int | None) -> None:
+    if tol is not None and not 0 <= tol < 1:
+        raise ValueError(f"tol must be in [0, 1) or None, got {tol!r}")
+    if max_steps is not None and not (isinstance(max_steps, int | np.integer) and max_steps >= 0):
+        raise ValueError(f"max_steps must be a non-negative integer, got {max_steps!r}")

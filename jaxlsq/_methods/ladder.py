@@ -1,0 +1,167 @@
+"""The ladder: solve every problem the fast way, estimate its error, and repair where needed.
+
+1. The normal equations, from one pass over the rows.
+2. One Newton step from the true residuals, with the same factor.
+3. QR, the SVD of its triangle where the rank is in doubt, and refinement in doubled precision.
+
+It is written once, for every source and both runners. Each named method is a way to climb it.
+"""
+
+import dataclasses
+import functools
+from typing import Any
+
+import numpy as np
+
+from .._kernels import blocks, sizes
+from .._kernels.arrays import Array, namespace, only
+from .._kernels.gram import Moments
+from .._kernels.products import diagonal
+from .._runners.runner import Runner, Work
+from .._sources.dense import Dense
+from .._stages import error, newton, normal, qr, refinement, wide
+from .._stages.error import Bounds, Goal
+from .._stages.rows import Origin
+from .._stages.solved import Solved, status_where
+from .._stages.spec import Keep, Spec
+from .._status import Status
+from .targets import map_blocks, repair
+
+FIRST_RUNG = Work(1, sizes.TILE_BYTES, sums_only=True)
+SECOND_RUNG = Work(1, sizes.REPAIR_BYTES, sizes.SECOND_RUNG_SHARE)
+THIRD_RUNG = Work(4, sizes.REPAIR_BYTES, sizes.THIRD_RUNG_SHARE)
+
+
+@dataclasses.dataclass(frozen=True)
+class Ladder:
+    """A direct method.
+
+    Attributes:
+        goal: What the normal equations are held to; None to begin at the third rung.
+        has_third: Whether to go on to it. If not, what needs it is `ILL_CONDITIONED`.
+        always_svd: Whether it takes the SVD even where the rank is certain.
+        slack: The relative error, in eps, to which it refines; None for no refinement.
+    """
+
+    goal: Goal | None
+    has_third: bool = True
+    always_svd: bool = False
+    slack: float | None = None
+
+    work = FIRST_RUNG
+
+    def solve(self, run: Runner, keep: Keep) -> Solved:
+        """Solve the problems of `run`, and keep this much of the answer."""
+        source, third = run.source, functools.partial(self._third, keep)
+        if not source.has_moments or (source.rereads and self._skips_to_third(source)):
+            return map_blocks(run, third, THIRD_RUNG)
+        solved, flags = run.map(functools.partial(self._first_two, keep), work=FIRST_RUNG)
+        if not source.rereads:  # Its flagged problems come from a source that has more.
+            again = functools.partial(self.solve, keep=keep)
+            return run.where(flags.any(-1), again, solved, work=THIRD_RUNG._replace(cost=1))
+        if self.has_third:
+            return repair(run, flags, third, solved, THIRD_RUNG)
+        if self.goal is Goal.DESCENT:  # The caller climbs again, so the cause need not be found.
+            return solved.with_status(status_where((flags, Status.ILL_CONDITIONED)))
+        return run.where(flags.any(-1), _give_up, solved, solved, flags, work=THIRD_RUNG)
+
+    def _skips_to_third(self, source: Dense) -> bool:
+        is_singular = source.rows_in_all < source.features and source.spec.ridge is None
+        return self.goal is None or (
+            self.goal is Goal.PROMISE and is_singular and not source.is_wide
+        )
+
+    def _first_two(self, keep: Keep, run: Runner) -> tuple[Solved, Array]:
+        """Both on one tile, while its rows are in the cache. Also gives what is left to do."""
+        source = run.source
+        if source.is_wide and self.goal is Goal.PROMISE:
+            solved, flags = run.call(_by_rows, source, with_root=keep is Keep.COVARIANCE)
+            return solved.trimmed(keep), flags
+        sums, origin = run.call(_moments, source)
+        solved, bounds, needs = run.call(first_rung, sums, origin, source.spec, goal=self.goal)
+        needs = run.read(needs)
+        if source.rereads and self.goal is not Goal.DESCENT and not self._is_settled(source.spec):
+            flags, given = (needs == 2).any(-1), (solved, bounds, needs)
+            second = functools.partial(self._second, keep)
+            solved, needs = run.where(
+                flags, second, (solved.trimmed(keep), needs), *given, work=SECOND_RUNG
+            )
+        return solved.trimmed(keep), needs > 0
+
+    def _is_settled(self, spec: Spec) -> bool:
+        """Without refinement, only a residual can need the second rung."""
+        return self.goal is Goal.HALF_DIGITS and spec.keep is Keep.COEF
+
+    def _second(self, keep: Keep, run: Runner, *given: Any) -> tuple[Solved, Array]:
+        solved, needs = run.call(_second_rung, run.source, *given, goal=self.goal)
+        return solved.trimmed(keep), run.read(needs)
+
+    def _third(self, keep: Keep, run: Runner) -> Solved:
+        return run.call(_third_rung, run.source, ladder=self, keep=keep)
+
+
+def _moments(source: Any) -> tuple[Moments, Origin | None]:
+    return source.moments()
+
+
+def first_rung(
+    sums: Moments, origin: Origin | None, spec: Spec, *, goal: Goal | None
+) -> tuple[Solved, Bounds, Array]:
+    """The solution, its bounds, and `[..., k]` the rung that it needs next, or 0."""
+    xp, (solved, bounds) = namespace(sums.yy), normal.solve_moments(sums, origin, spec)
+    needs = xp.full(solved.status.shape, 3, np.int8)
+    if goal is not None:
+        needs = error.judge(solved, bounds, spec, goal)
+    too_few = spec.too_few(sums.nobs)[..., None]
+    if sums.invalid is not None:
+        invalid = (sums.invalid | spec.bad_ridge())[..., None]
+        status = status_where((too_few, Status.TOO_FEW_ROWS), (invalid, Status.INVALID_DATA))
+    elif xp is np and not np.count_nonzero(too_few):
+        return solved, bounds, needs
+    else:  # Bad data spoil the sums. So does overflow, and the third rung tells the two apart.
+        squares = blocks.add(diagonal(block).sum(-1) for (i, j), block in sums.xx.items() if i == j)
+        valid = (
+            xp.isfinite(squares[..., None] + sums.yy) & xp.logical_not(spec.bad_ridge())[..., None]
+        )
+        status = status_where((too_few & valid, Status.TOO_FEW_ROWS))
+    return solved.with_status(status), bounds, only(status == 0, needs, np.int8(0))
+
+
+def _by_rows(source: Dense, *, with_root: bool) -> tuple[Solved, Array]:
+    solved, done = wide.solve_by_rows(source.rows, source.spec, with_root=with_root)
+    too_few = source.spec.too_few(solved.factor.nobs[..., 0])[..., None]
+    return solved.with_status(status_where((done & too_few, Status.TOO_FEW_ROWS))), ~done
+
+
+def _second_rung(
+    source: Dense, solved: Solved, bounds: Bounds, needs: Array, *, goal: Goal
+) -> tuple[Solved, Array]:
+    xp, spec, stepping = namespace(needs), source.spec, needs == 2
+    stepped = newton.take_step(solved, source.gradient(solved), spec.ridge, bounds.total)
+    if goal is Goal.HALF_DIGITS:  # A residual from the moments has lost the other half.
+        return solved.with_residual(stepped.residual, bounds.total), xp.where(stepping, 0, needs)
+    left = xp.where(error.judge_step(stepped, bounds, spec), np.int8(0), np.int8(3))
+    rung = xp.where(stepping, np.int8(2), solved.rung)
+    return stepped._replace(rung=rung), xp.where(stepping, left, needs)
+
+
+def _third_rung(source: Any, *, ladder: Ladder, keep: Keep) -> Solved:
+    (T, scaling), spec = source.triangle(), source.spec
+    solved, total = qr.solve_triangle(T, scaling, spec, always_svd=ladder.always_svd)
+    if ladder.slack is not None and source.rereads:
+        gradient_at = functools.partial(source.exact_gradient, scaling)
+        solved = refinement.refine(gradient_at, solved, total, scaling, spec, ladder.slack)
+    solved = scaling.unscale(solved)
+    if ladder.goal is Goal.PROMISE and source.is_wide and spec.ridge is not None:
+        solved = wide.with_narrow_root(solved, source.rows, spec)
+    return solved.trimmed(keep)
+
+
+def _give_up(run: Runner, solved: Solved, flags: Array) -> Solved:
+    return run.call(_with_cause, run.source, solved, flags)
+
+
+def _with_cause(source: Dense, solved: Solved, flags: Array) -> Solved:
+    found = source.replace(spec=source.spec.replace(intercept=False)).survey().status
+    doubt = status_where((flags, Status.ILL_CONDITIONED))
+    return solved.with_status(namespace(found).maximum(found, doubt))

@@ -1,0 +1,124 @@
+"""The one entry to the methods: it sees to shapes with nothing in them, `vmap` and derivatives."""
+
+import dataclasses
+import math
+from collections.abc import Callable
+from typing import Protocol, TypeVar
+
+import jax
+
+from .._kernels.arrays import Array, is_jax, join, namespace
+from .._runners.runner import Runner, Work
+from .._runners.traced import Traced
+from .._sources.dense import Dense
+from .._sources.shards import Placement
+from .._stages.error import Goal
+from .._stages.rows import Rows
+from .._stages.solved import Centre, Solved
+from .._stages.spec import Keep
+from .batching import batched
+from .cg import ConjugateGradient
+from .derivative import with_derivatives
+from .gd import GradientDescent
+from .ladder import Ladder
+from .targets import each_design_once
+
+T = TypeVar("T")
+
+
+class Method(Protocol):
+    """A hashable way to solve a batch of designs."""
+
+    @property
+    def work(self) -> Work: ...
+
+    def solve(self, run: Runner, keep: Keep) -> Solved: ...
+
+
+METHODS: dict[str, Method] = {
+    # Stopping at 16 eps saves most problems a step.
+    "auto": Ladder(Goal.PROMISE, slack=16),
+    "cholesky": Ladder(Goal.HALF_DIGITS, has_third=False),
+    "qr": Ladder(None),
+    "pinv": Ladder(None, always_svd=True),
+    "gd": GradientDescent(),
+    "cg": ConjugateGradient(),
+    "precise": Ladder(None, slack=0.25),
+}
+
+
+@dataclasses.dataclass(frozen=True)
+class AcrossRows:
+    """A method for rows that are sharded: each device reads only its own."""
+
+    method: Method
+    placement: Placement
+
+    @property
+    def work(self) -> Work:
+        return self.method.work
+
+    def solve(self, run: Runner, keep: Keep) -> Solved:
+        return self.placement.by_rows(lambda own: self.method.solve(Traced(own), keep), run.source)
+
+
+def solve(run: Runner, method: Method) -> Solved:
+    """Solve dense problems. The answer has an axis of targets after those of the batch."""
+    given: Dense = run.source
+    if math.prod(given.batch) * given.targets == 0:
+        return for_no_problems(lambda one: solve(run.over(one), method), given)
+    if given.rows.dtype.kind == "c":
+        return _solve_complex(run, method)
+    source, keep = given.with_rows(1).with_features(), given.spec.keep
+    is_traced = is_jax(source.rows.X)
+
+    def climb(designs: Dense) -> Solved:
+        # Derivatives need the factor. If none is taken, XLA does not keep it.
+        return method.solve(run.over(designs), Keep.COVARIANCE if is_traced else keep)
+
+    solved = batched(lambda source: each_design_once(climb, source), source)
+    if is_traced:
+        solved = with_derivatives(solved, source).trimmed(keep)
+    return solved if given.features else without_blank_feature(solved)
+
+
+def _solve_complex(run: Runner, method: Method) -> Solved:
+    """Solve the real problem of twice the size, which has each singular value twice."""
+    source, p = run.source, run.source.features
+    X, Y, _ = source.rows.counted()
+    X = join([join([X.real, -X.imag]), join([X.imag, X.real])], -2, core=2)
+    rows = Rows(X, join([Y.real, Y.imag], -2, core=2), None, X.dtype)
+    solved = solve(run.over(source.replace(rows=rows)), method)
+    coef = solved.coef[..., :p].astype(source.rows.dtype) + 1j * solved.coef[..., p:].astype(
+        source.rows.dtype
+    )
+    return solved._replace(coef=coef, factor=solved.factor._replace(rank=solved.factor.rank // 2))
+
+
+def for_no_problems(function: Callable[[Dense], T], source: Dense) -> T:
+    """The empty results of an empty batch, with the shapes that one problem would give."""
+    xp, axes = namespace(source.rows.X), len(source.batch)
+    one = jax.tree.map(lambda a: xp.zeros((1,) * axes + a.shape[axes:], a.dtype), source)
+    one = one.replace(
+        rows=one.rows.replace(Y=xp.zeros((*one.rows.Y.shape[:-1], 1), one.rows.dtype))
+    )
+    results = function(one) if xp is not jax.numpy else jax.eval_shape(function, one)
+    shape = (*source.batch, source.targets)
+    return jax.tree.map(lambda a: xp.zeros(shape + a.shape[axes + 1 :], a.dtype), results)
+
+
+def without_blank_feature(solved: Solved) -> Solved:
+    """`solved` with the column that `Dense.with_features` added taken out again."""
+
+    def trim(a: Array | None) -> Array | None:
+        return None if a is None else a[..., :-1]
+
+    factor, centre, trace = solved.factor, solved.factor.centre, solved.trace
+    factor = factor._replace(
+        root=None if factor.root is None else factor.root[..., :0, :0],
+        rank=namespace(factor.rank).minimum(factor.rank, 0),
+        identified=trim(factor.identified),
+        centre=centre and Centre(centre.shift[..., :0], centre.offset[..., :0], centre.sqrt_weight),
+    )
+    trace = trace and trace._replace(iterates=trim(trace.iterates))
+    return solved._replace(factor=factor, coef=solved.coef[..., :0], trace=trace)

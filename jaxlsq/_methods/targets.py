@@ -1,0 +1,121 @@
+"""Targets that share a design: solve it once for all of them, but take few at a time through QR."""
+
+import functools
+import math
+from collections.abc import Callable
+from typing import TypeVar
+
+import jax
+
+from .._kernels import sizes
+from .._kernels.arrays import Array, namespace, pad
+from .._runners.runner import Runner, Step, Work
+from .._sources.dense import Dense
+from .._stages.rows import Drop
+
+T = TypeVar("T")
+
+
+def each_design_once(solve: Callable[[Dense], T], source: Dense) -> T:
+    """`solve(source)`, with every batch axis made either one of designs or more targets.
+
+    The arrays that `solve` gives lead with the batch and an axis of targets, which has length 1
+    where they share the array.
+    """
+    batch, designs, (n, k) = source.batch, source.design_batch, source.rows.Y.shape[-2:]
+    axes = len(batch)
+    if source.rows.drop is Drop.ANY and k > 1:  # Each target has its own rows, and so its design.
+        return without_targets(each_design_once(solve, source.targets_apart()), axes + 1)
+    if designs == batch:
+        return solve(source)
+
+    xp, Y = namespace(source.rows.Y), source.rows.Y
+    shared = [axis for axis in range(axes) if designs[axis] < batch[axis]]
+    own = [1 if axis in shared else Y.shape[axis] for axis in range(axes)]
+    targets = [batch[axis] for axis in shared] + [k]
+    Y = xp.moveaxis(Y, shared, range(axes + 1 - len(shared), axes + 1))
+    Y = Y.reshape(*own, n, math.prod(targets))
+
+    def unfold(a: Array) -> Array:
+        if a.shape[axes] == 1:
+            return a
+        kept = [size for axis, size in enumerate(designs) if axis not in shared]
+        a = a.reshape(*kept, *targets, *a.shape[axes + 1 :])
+        return xp.moveaxis(a, range(len(kept), axes), shared)
+
+    return jax.tree.map(unfold, solve(source.replace(rows=source.rows.replace(Y=Y))))
+
+
+def without_targets(tree: T, axis: int) -> T:
+    """Results for one target, without that `axis`."""
+    index = (*[slice(None)] * axis, 0)
+    return jax.tree.map(lambda a: a[index], tree)
+
+
+def map_blocks(run: Runner, step: Step[T], work: Work) -> T:
+    """`run.map`, a block of targets at a time."""
+    source = run.source
+    if _fits_one_block(source):
+        return run.map(step, work=work)
+    results = run.over(_in_blocks(source)).map(step, work=work)
+    return _joined(results, source, None)
+
+
+def repair(run: Runner, flags: Array, step: Step[T], state: T, work: Work) -> T:
+    """`run.where`, for `flags` `[..., k]`, and only for the blocks of targets that hold one."""
+    if _fits_one_block(run.source):
+        return run.where(flags.any(-1), step, state, work=work)
+    redo = functools.partial(_redo_blocks, step, work)
+    return run.where(flags.any(-1), redo, state, flags, state, work=work)
+
+
+def _redo_blocks(step: Step[T], work: Work, run: Runner, flags: Array, state: T) -> T:
+    source = run.source
+    flags, state = jax.tree.map(lambda a: _split(a, source), (flags, state))
+    flags = flags.any(-1)
+    state = run.over(_in_blocks(source)).where(flags, step, state, work=work)
+    return _joined(state, source, flags.argmax(-1))
+
+
+def _fits_one_block(source: Dense) -> bool:
+    return source.targets <= sizes.TARGET_BLOCK or source.targets <= source.features
+
+
+def _shape(source: Dense) -> tuple[int, int]:
+    """Blocks, and targets in each. With as many as columns, factoring again costs a constant."""
+    blocks = math.ceil(source.targets / max(sizes.TARGET_BLOCK, source.features))
+    return blocks, math.ceil(source.targets / blocks)
+
+
+def _in_blocks(source: Dense) -> Dense:
+    (blocks, width), Y = _shape(source), source.rows.Y
+    Y = pad(Y, -1, after=blocks * width - source.targets)
+    return source.with_batch_axis(Y.reshape(*Y.shape[:-1], blocks, width).swapaxes(-3, -2))
+
+
+def _split(a: Array, source: Dense) -> Array:
+    """An array `[..., k, ...]` as `[..., blocks, width, ...]`, where a shared one has width 1."""
+    (blocks, width), axis = _shape(source), len(source.batch)
+    if a.shape[axis] == 1:
+        return a[(*[slice(None)] * axis, None)]
+    a = pad(a, axis, after=blocks * width - source.targets)
+    return a.reshape(*a.shape[:axis], blocks, width, *a.shape[axis + 1 :])
+
+
+def _joined(tree: T, source: Dense, leading: Array | None) -> T:
+    """Undo `_split`. What targets share comes from the `leading` block, or else the first."""
+    axis = len(source.batch)
+    before = (slice(None),) * axis
+
+    def join(a: Array) -> Array:
+        if a.shape[axis + 1] > 1:
+            flat = a.reshape(
+                *a.shape[:axis], math.prod(a.shape[axis : axis + 2]), *a.shape[axis + 2 :]
+            )
+            return flat[(*before, slice(source.targets))]
+        if leading is not None:
+            index = leading[(..., *[None] * (a.ndim - axis))]
+            a = namespace(a).take_along_axis(a, index, axis)
+        return a[(*before, 0)]
+
+    return jax.tree.map(join, tree)

@@ -1,0 +1,1 @@
+"""Estimators built on the ladder: the ridge path and robust fits."""

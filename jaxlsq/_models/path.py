@@ -1,0 +1,294 @@
+"""Ridge regression at many penalties, and its leave-one-out error, from one factorisation.
+
+Let `U S Vᵀ` be the SVD of the weighted, centred X, and `c = Uᵀy`. A penalty λ takes the share
+`d = λ / (s² + λ)` of each direction out of the fit, so the residuals and one less the leverages are
+
+    r = r₀ + U (d c)        f = f₀ + U² d
+
+and `r / f` is exactly the error at a row when the fit is made without it. Both are sums that start
+from the unpenalised r₀ and f₀, so nothing cancels as λ → 0.
+
+U comes from the normal equations where they leave enough digits, and otherwise from QR.
+"""
+
+import math
+from typing import NamedTuple
+
+import jax
+import numpy as np
+
+from .._kernels import sizes
+from .._kernels.arrays import Array, choose, finite, join, lift, namespace, nonzero, only
+from .._kernels.doubled import exponent, times_power_of_two
+from .._kernels.factorisations import qr, svd
+from .._kernels.jacobi import orthogonalise_rows
+from .._kernels.loops import cond
+from .._kernels.products import dot, matmul, norm
+from .._kernels.selection import top
+from .._methods.batching import batched
+from .._methods.solve import for_no_problems
+from .._methods.targets import each_design_once, map_blocks, repair
+from .._runners.passes import add_up, map_stacked, merge_rows
+from .._runners.runner import Runner, Work
+from .._sources.dense import Dense
+from .._stages.normal import solve_moments
+from .._stages.rank import column_scale, significant
+from .._stages.rows import Origin, Rows
+from .._stages.solved import Centre
+from .._stages.spec import Spec
+
+# The default grid runs from where the weakest direction loses a millionth of its fit to where the
+# strongest keeps a thousandth.
+GRID_SIZE, GRID_START, GRID_END = 50, 1e-6, 1e3
+# A shortcut may cost this share of the dtype's digits, which leaves nine, or four in float32.
+DIGITS_LOST = 0.4
+
+
+class Path(NamedTuple):
+    """Each target's fits at L penalties. Errors are roots of mean squares, to stay in range."""
+
+    penalties: Array  # [..., 1, L], as the targets of a design share them
+    df: Array  # [..., 1, L]: the trace of the hat matrix
+    coef: Array  # [..., k, L, p]
+    intercept: Array  # [..., k, L]
+    loo: Array  # [..., k, L]
+    gcv: Array  # [..., k, L]
+
+
+class _Spectrum(NamedTuple):
+    """The unpenalised fit by singular directions. A null one has s = ∞, and zeros elsewhere."""
+
+    s: Array  # [..., m]
+    basis: Array  # [..., p, m]: V / s
+    c: Array  # [..., k, m]
+    means: Origin | None
+    nobs: Array  # [...]
+
+
+def ridge_path(run: Runner) -> Path:
+    """The path at `spec.penalties`, or on a default grid if that is None.
+
+    It has no derivative. A problem with invalid data gets numbers that mean nothing.
+    """
+    source: Dense = run.source
+    if math.prod(source.batch) * source.targets == 0:
+        return for_no_problems(lambda one: ridge_path(run.over(one)), source)
+    size = GRID_SIZE if source.spec.penalties is None else source.spec.penalties.shape[-1]
+    quick = Work(1, sizes.TILE_BYTES, columns=size)
+    careful = Work(4, sizes.REPAIR_BYTES, sizes.THIRD_RUNG_SHARE)
+
+    def climb(designs: Dense) -> Path:
+        own = run.over(designs)
+        if designs.rows_in_all <= designs.features + designs.spec.intercept:
+            return map_blocks(own, _careful, careful)
+        path, flags = own.map(lambda tile: tile.call(_by_cholesky, tile.source), work=quick)
+        return repair(own, flags, _careful, path, careful)
+
+    # Centring must leave a row to factor.
+    return batched(lambda source: each_design_once(climb, source), source.with_rows(2))
+
+
+def best_penalty(path: Path, criterion: str, *, is_shared: bool) -> Array:
+    """`[..., k]`: the largest of the penalties that have the least error; NaN if any is invalid.
+
+    If it `is_shared`, the errors are those of all the targets together, and k is 1.
+    """
+    xp, penalties, errors = namespace(path.loo), path.penalties, getattr(path, criterion)
+    if is_shared:
+        errors = norm(only(~xp.isnan(errors), errors, 0), -2)[..., None, :]
+        penalties = penalties[..., :1, :]
+    errors = only(~xp.isnan(errors), errors, np.inf)
+    best = xp.where(errors <= errors.min(-1, keepdims=True), penalties, 0).max(-1)
+    return only(((penalties >= 0) & (penalties < np.inf)).all(-1), best)
+
+
+def for_display(path: Path, penalty: Array, failed: Array) -> tuple[Array, ...]:
+    """The arrays of a `RidgePath`: one of each for every target, and NaN for those that failed."""
+    errors = path.loo * path.loo, path.gcv * path.gcv
+    arrays = penalty, path.penalties, *errors, path.df, path.intercept, path.coef
+    return tuple(choose(~failed, a, np.nan) for a in arrays)
+
+
+def _careful(run: Runner) -> Path:
+    return run.call(_by_qr, run.source)
+
+
+def _by_cholesky(source: Dense) -> tuple[Path, Array]:
+    """The path in two passes over the rows, and whether that may have cost too many digits."""
+    xp, spec = namespace(source.rows.X), source.spec
+    solved, bounds = solve_moments(*source.moments(), spec)
+    factor = jax.tree.map(lambda a: a.squeeze(len(source.batch)), solved.factor)
+    V, reciprocal, Wt = svd(finite(factor.root))
+    s, basis = 1 / reciprocal, matmul(factor.root, Wt.mT)
+    c = matmul(solved.coef, V) * s[..., None, :]
+    penalties, ratio = _penalties(spec, s, exponent(xp.ones((), s.dtype)))
+
+    limit = spec.eps**-DIGITS_LOST
+    least_free = (bounds.inflation * bounds.magnitude / solved.residual).max(-1) / limit
+    constants = factor.centre, solved.y_mean, basis, c, _shrinkage(ratio), least_free
+    press, rss, cancelled = source.merged(_errors, add_up, *constants, block=sizes.PRODUCT_ROWS)
+    doubtful = (cancelled > 0) | ~(s[..., -1] <= limit * s[..., 0])
+    means = factor.centre and Origin(factor.centre.shift + factor.centre.offset, solved.y_mean)
+    path = _assemble(_Spectrum(s, basis, c, means, factor.nobs), penalties, ratio, press, rss)
+    return path, xp.broadcast_to(doubtful[..., None], rss.shape)
+
+
+def _errors(
+    rows: Rows,
+    centre: Centre | None,
+    y_mean: Array,
+    basis: Array,
+    c: Array,
+    shrink: Array,
+    least_free: Array,
+) -> tuple[Array, Array, Array]:
+    """The `_press`, the unpenalised rss, and how many rows have too high a leverage for them."""
+    X, Y, w = rows.counted(centre and Origin(centre.shift, y_mean))
+    U, own = matmul(X, basis), 0.0
+    if centre is not None:
+        U = U - matmul(centre.offset[..., None, :], basis)
+        own = (1 if w is None else w) / (centre.sqrt_weight**2)[..., None]
+    if w is not None:
+        sqrt_w = namespace(w).sqrt(w)[..., None]
+        U, Y = sqrt_w * U, sqrt_w * Y
+    free, r = 1 - dot(U, U) - own, Y - matmul(U, c.mT)
+    cancelled = (~(free >= least_free[..., None])).sum(-1, dtype=np.int32)
+    return _press(U, r, free, w, c, shrink), dot(r, r, -2), cancelled
+
+
+def _by_qr(source: Dense) -> Path:
+    """The path of any problem: backward stable for each column, whatever its length."""
+    spec, skip, scaling = source.spec, int(source.spec.intercept), source.survey()
+    X, Y, w = scaling.centred(source.rows)
+    xp, batch = namespace(X), source.rows.batch
+    w = xp.broadcast_to(xp.ones_like(X[..., 0]) if w is None else w, (*batch, X.shape[-2]))
+    sqrt_w = xp.sqrt(w)[..., None]
+    Y = sqrt_w * Y
+    Q, R = qr(join([sqrt_w, sqrt_w * X]) if skip else sqrt_w * X)
+    means, lost = None, None
+    if (origin := scaling.origin) is not None:
+        first = nonzero(R[..., 0, :1])
+        means = Origin(origin.x + R[..., 0, 1:] / first, origin.y + dot(Q[..., :1], Y, -2) / first)
+        lost = first * means.x
+    R = R[..., skip:, skip:]
+    length = norm(R, -2)
+    W, strength, _ = svd(R / column_scale(length, lost)[..., None, :])
+    kept = significant(strength, spec.cutoff)
+
+    # The penalty is in the user's units, so from here on all columns share one power of two.
+    power = xp.where(length > 0, scaling.x, scaling.x.min(-1, keepdims=True)).max(-1, keepdims=True)
+    relative = scaling.x - power
+    B = times_power_of_two(xp.where(kept[..., None], matmul(W.mT, R), 0), relative[..., None, :])
+    turn, s, Vt = _graded_svd(B, times_power_of_two(length, relative))
+    kept = kept & (s > 0)
+    turn = xp.where(kept[..., None, :], turn, 0)
+    U, s = matmul(Q[..., skip:], matmul(W, turn)), xp.where(kept, s, np.inf)
+    c = matmul(Y.mT, U)
+
+    gain = norm(matmul(Q[..., skip:], W * xp.where(kept, 1 / nonzero(strength), 0)[..., None, :]))
+    spanned = (kept.sum(-1, dtype=np.int32) + skip >= scaling.nobs)[..., None]
+    noise = xp.minimum(spec.cutoff[..., None] * xp.maximum(gain, 1), spec.eps**0.5)
+    r, free = _unexplained(join([Q[..., :skip], U]), Y)
+    pinned = spanned | (free <= noise * noise)  # Without this row, the rank would fall.
+    r, free = xp.where(pinned[..., None], 0, r), xp.where(pinned, 0, free)
+
+    def visit(rows: Rows, c: Array, shrink: Array) -> Array:
+        return _press(rows.X[..., 1:], rows.Y, rows.X[..., 0], rows.weights, c, shrink)
+
+    penalties, ratio = _penalties(spec, s, power + scaling.w[..., None])
+    rows = Rows(join([free[..., None], U]), r, w, source.rows.dtype)
+    press = merge_rows(visit, add_up, rows, c, _shrinkage(ratio), block=sizes.PRODUCT_ROWS)
+    means = means and means._replace(x=times_power_of_two(means.x, relative))
+    spectrum = _Spectrum(s, Vt.mT / s[..., None, :], c, means, scaling.nobs)
+    path = _assemble(spectrum, penalties, ratio, press, dot(r, r, -2))
+    error = (scaling.y + scaling.w[..., None])[..., None]
+    return path._replace(
+        coef=times_power_of_two(path.coef, (scaling.y - power)[..., None, None]),
+        intercept=times_power_of_two(path.intercept, scaling.y[..., None]),
+        loo=times_power_of_two(path.loo, error),
+        gcv=times_power_of_two(path.gcv, error),
+    )
+
+
+def _graded_svd(B: Array, length: Array) -> tuple[Array, Array, Array]:
+    """The SVD, by rotations where the columns' `length`s are too far apart for LAPACK."""
+    limit = np.finfo(B.dtype).eps ** -DIGITS_LOST
+    graded = (length > 0) & (length * limit < length.max(-1, keepdims=True))
+
+    def by_rotations() -> tuple[Array, Array, Array]:
+        U, rows = orthogonalise_rows(B)
+        s = norm(rows)
+        return U, s, rows / nonzero(s)[..., None]
+
+    return cond(graded.any(), by_rotations, lambda: svd(B))
+
+
+def _unexplained(Q: Array, Y: Array) -> tuple[Array, Array]:
+    """What the projector `P = Q Qᵀ` leaves of Y, and one less its diagonal h.
+
+    Both cancel at a row of high leverage. There they follow from the other rows instead, because
+    `P r = 0` and `P² = P`.
+    """
+    xp, (n, m), h = namespace(Q), Q.shape[-2:], dot(Q, Q)
+    r = Y - matmul(Q, matmul(Q.mT, Y))
+    # Leverages sum to at most m, so that any row beyond these keeps 1 / (m + 2) of itself.
+    high, index = top(h, min(n, m + 1))
+    own = index[..., None] == lift(xp.arange(n, dtype=index.dtype), index.ndim + 1)
+    others = xp.where(own, 0, matmul(xp.take_along_axis(Q, index[..., None], -2), Q.mT))
+    both = xp.concatenate([dot(others, others)[..., None], -matmul(others, r)], -1)
+    both = matmul(own.mT.astype(Q.dtype), both / nonzero(high)[..., None])
+    use = own.any(-2) & (h > 0.5)
+    return xp.where(use[..., None], both[..., 1:], r), xp.where(use, both[..., 0], 1 - h)
+
+
+def _penalties(spec: Spec, s: Array, power: Array) -> tuple[Array, Array]:
+    """The penalties `[..., L]`, and `s / √penalty` `[..., L, m]` for s in units of `2**power`."""
+    xp, info, penalties = namespace(s), np.finfo(s.dtype), spec.penalties
+    weakest, strongest = s.min(-1, keepdims=True), finite(s).max(-1, keepdims=True)
+    weakest = xp.where(weakest < np.inf, weakest, 1)
+    if penalties is None:
+        start = 2 * xp.log2(weakest) + math.log2(GRID_START)
+        end = 2 * xp.log2(nonzero(strongest)) + math.log2(GRID_END)
+        steps = lift(np.linspace(0, 1, GRID_SIZE, dtype=s.dtype), s.ndim)
+        logs = start + (end - start) * steps + 2 * power.astype(s.dtype)
+        penalties = xp.exp2(xp.clip(logs, info.minexp + 1, info.maxexp - 2))
+    # Under this floor the path has reached its limit, which at a row of leverage 1 is 0 / 0.
+    sqrt_penalty = times_power_of_two(xp.sqrt(penalties), -power)
+    sqrt_penalty = xp.clip(sqrt_penalty, info.eps * weakest, info.max)
+    return penalties, s[..., None, :] / sqrt_penalty[..., None]
+
+
+def _shrinkage(ratio: Array) -> Array:
+    return 1 / (1 + ratio * ratio)
+
+
+def _press(U: Array, r: Array, free: Array, w: Array | None, c: Array, shrink: Array) -> Array:
+    """`[..., k, L]`: the sum of the squared leave-one-out errors of the rows that count."""
+    xp, free = namespace(U), free[..., None] + matmul(U * U, shrink.mT)
+    free = free if w is None else only(w[..., None] != 0, free, np.inf)
+
+    def of_target(target: tuple[Array, Array]) -> Array:
+        r, c = target
+        errors = (r[..., None] + matmul(U, (shrink * c[..., None, :]).mT)) / free
+        return dot(errors, errors, -2)
+
+    by_target = xp.moveaxis(r, -1, 0), xp.moveaxis(c, -2, 0)
+    return xp.moveaxis(map_stacked(of_target, by_target), 0, -2)
+
+
+def _assemble(
+    spectrum: _Spectrum, penalties: Array, ratio: Array, press: Array, rss: Array
+) -> Path:
+    """The path, given the unpenalised `rss` `[..., k]`."""
+    xp, (s, basis, c, means, nobs) = namespace(press), spectrum
+    shrink, c, nobs = _shrinkage(ratio), c[..., None, :], nobs.astype(s.dtype)[..., None]
+    rank = (s < np.inf).sum(-1, keepdims=True).astype(s.dtype) + int(means is not None)
+    df, left = (rank - shrink.sum(-1))[..., None, :], (nobs - rank + shrink.sum(-1))[..., None, :]
+    coef = matmul(_shrinkage(1 / ratio)[..., None, :, :] * c, basis.mT[..., None, :, :])
+    intercept = xp.zeros_like(press)
+    if means is not None:
+        intercept = means.y[..., None] - dot(coef, means.x[..., None, None, :])
+    residual = xp.hypot(xp.sqrt(rss)[..., None], norm(shrink[..., None, :, :] * c))
+    sqrt_n = xp.sqrt(nobs)[..., None]
+    loo, gcv = xp.sqrt(press) / sqrt_n, sqrt_n * residual / left
+    return Path(penalties[..., None, :], df, coef, intercept, loo, gcv)

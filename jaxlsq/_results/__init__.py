@@ -1,0 +1,1 @@
+"""What users hold: views of a solved batch, reports, tables and storage."""

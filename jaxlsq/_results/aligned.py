@@ -1,0 +1,196 @@
+"""Fits whose problems go with rows: each row has its own group, or its own window."""
+
+import dataclasses
+import numbers
+from typing import Any
+
+import jax
+import numpy as np
+
+from .._inputs.conversion import ArrayInput, LabelInput, RowsInput
+from .._inputs.keys import encode, locate, sort_rows
+from .._kernels.arrays import Array, lift, namespace, only
+from .._runners.compiling import portable
+from .._stages.solved import Solved
+from . import indexing, new_rows
+from .fit import Fit
+from .hypothesis import check_level
+from .new_rows import IntervalKind
+
+
+@dataclasses.dataclass(frozen=True, repr=False, eq=False)
+class _Aligned(Fit):
+    """A batch whose last axis holds groups or windows."""
+
+    def take(self, index: indexing.Positions) -> Any:
+        """`self[index]` by position alone. A single group or window is a plain `Fit`."""
+        items, picked = indexing.by_position(index, self.status.shape), super().take(index)
+        if indexing.keeps_axis(items[-1 - self.about.several_targets]):
+            return picked
+        return Fit(picked.solved, picked.about.replace(by=()), picked.rows_given)
+
+    def _limits(
+        self, rows: Array, index: Array, level: float, kind: IntervalKind, weights: ArrayInput
+    ) -> Array:
+        precision = new_rows.read_precision(kind, weights, len(index))
+        solved, several = self._with_covariance(), self.about.several_targets
+        return _limits(solved, index, rows, precision, level=check_level(level), several=several)
+
+
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass(frozen=True, repr=False, eq=False)
+class GroupFit(_Aligned):
+    """The result of `fit_groups`: a `Fit` with one problem for each of its sorted `keys`.
+
+    Given `groups`, the methods on new rows take each row by its own group's fit, in row order, and
+    give NaN for a key that was never seen. After `ols` they read the groups from the frame.
+    Otherwise they take every row by every group, as for any batch.
+    """
+
+    def predict(self, X: RowsInput, *, groups: LabelInput | None = None) -> Array:
+        """Fitted values `[m]` or `[m, k]`, each by the fit of its row's group."""
+        rows = new_rows.read_design(self.solved, self.about, X)
+        if (index := self._index(X, groups, rows)) is None:
+            return super().predict(rows)
+        return _predict(self.solved, index, rows, several=self.about.several_targets)
+
+    def residuals(
+        self, X: RowsInput, y: ArrayInput | None = None, *, groups: LabelInput | None = None
+    ) -> Array:
+        """`y − predict(X, groups=groups)`."""
+        rows, targets = new_rows.read_data(self.solved, self.about, X, y)
+        index = self._index(X, groups, targets if X is None else rows)
+        if index is None:
+            return super().residuals(rows, targets)
+        return _residuals(self.solved, index, rows, targets, several=self.about.several_targets)
+
+    def predict_interval(
+        self,
+        X: RowsInput,
+        level: float = 0.95,
+        *,
+        kind: IntervalKind = "prediction",
+        weights: ArrayInput = 1.0,
+        groups: LabelInput | None = None,
+    ) -> Array:
+        """`Fit.predict_interval`, for each row by the fit of its group."""
+        rows = new_rows.read_design(self.solved, self.about, X)
+        if (index := self._index(X, groups, rows)) is None:
+            return super().predict_interval(rows, level, kind=kind, weights=weights)
+        return self._limits(rows, index, level, kind, weights)
+
+    def _index(self, X: Any, groups: Any, rows: Array) -> Array | None:
+        """The problem of each row, or −1; None if every row goes with every problem."""
+        keys = self.about.labels.keys
+        if groups is None:
+            if not self.about.by or isinstance(X, np.ndarray | jax.Array):
+                return None
+            groups = {name: X[name] for name in self.about.by}
+        if keys is None:
+            raise ValueError("this fit lost its keys when it was indexed by a traced array")
+        if not isinstance(groups, jax.core.Tracer):
+            count = len(groups) if X is None and np.ndim(groups) == 1 else len(rows)
+            return locate(keys, groups, count)
+        if keys.values.dtype.kind not in "iu" or groups.ndim != 1:
+            raise TypeError("groups can be traced only if the keys are one column of integers")
+        order = keys.values.argsort()
+        found = jax.numpy.searchsorted(known := jax.numpy.asarray(keys.values[order]), groups)
+        return jax.numpy.where(known[found] == groups, jax.numpy.asarray(order)[found], -1)
+
+
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass(frozen=True, repr=False, eq=False)
+class RollingFit(_Aligned):
+    """The result of `fit_rolling`: a `Fit` with one problem for each row, whose window ends there.
+
+    The methods on rows take row i by entry `i − lag` of its series, and give NaN where there is
+    none. With `lag=1` no row is predicted by a fit that has seen it.
+    """
+
+    def predict(self, X: RowsInput, *, lag: int = 0) -> Array:
+        """Fitted values `[..., n]` or `[..., n, k]` at the n rows of the series."""
+        rows = new_rows.read_design(self.solved, self.about, X)
+        index = self._index(lag, None if X is None else rows)
+        return _predict(self.solved, index, rows, several=self.about.several_targets)
+
+    def residuals(self, X: RowsInput, y: ArrayInput | None = None, *, lag: int = 0) -> Array:
+        """`y − predict(X, lag=lag)`."""
+        rows, targets = new_rows.read_data(self.solved, self.about, X, y)
+        index = self._index(lag, rows)
+        return _residuals(self.solved, index, rows, targets, several=self.about.several_targets)
+
+    def predict_interval(
+        self,
+        X: RowsInput,
+        level: float = 0.95,
+        *,
+        kind: IntervalKind = "prediction",
+        weights: ArrayInput = 1.0,
+        lag: int = 0,
+    ) -> Array:
+        """`Fit.predict_interval`, for each row by the entry `lag` before it."""
+        rows = new_rows.read_design(self.solved, self.about, X)
+        index = self._index(lag, None if X is None else rows)
+        return self._limits(rows, index, level, kind, weights)
+
+    def _index(self, lag: int, rows: Array | None) -> np.ndarray:
+        """The problem of each row, or −1."""
+        n, keys = self.status.shape[-1 - self.about.several_targets], self.about.labels.keys
+        if not (isinstance(lag, numbers.Integral) and lag >= 0):
+            raise ValueError(f"lag must be a non-negative integer, got {lag!r}")
+        if rows is not None and rows.shape[-2] != n:
+            raise ValueError(
+                f"X must have the {n} rows of the series, got {rows.shape[-2]}. To predict new "
+                "rows by the latest window, index the fit first, as in f[-1].predict(X)."
+            )
+        index = np.maximum(np.arange(n) - lag, -1)
+        if not self.about.by or keys is None or lag == 0:
+            return index
+        distinct, codes = encode({name: keys.columns[name] for name in self.about.by}, n)
+        order = sort_rows(codes, len(distinct))[0]
+        order = np.arange(n) if order is None else order
+        earlier = np.empty_like(index)
+        earlier[order] = np.where(index >= 0, order[index], -1)
+        return np.where(codes[earlier] == codes, earlier, -1)
+
+
+# In these stages each row is a problem of its own, with the answer at its `index` and one row.
+
+
+@portable
+def _predict(solved: Solved, index: Array, X: Array, *, several: bool) -> Array:
+    each = _for_rows(_without_covariance(solved), index, several)
+    return _by_row(new_rows.predict(each, X[..., None, :], several=several), index, int(several))
+
+
+@portable
+def _residuals(solved: Solved, index: Array, X: Array, y: Array, *, several: bool) -> Array:
+    each = _for_rows(_without_covariance(solved), index, several)
+    X, y = X[..., None, :], namespace(y).expand_dims(y, -1 - several)
+    return _by_row(new_rows.residuals(each, X, y, several=several), index, int(several))
+
+
+@portable
+def _limits(
+    solved: Solved, index: Array, X: Array, weights: Array, *, level: float, several: bool
+) -> Array:
+    each, X, weights = _for_rows(solved, index, several), X[..., None, :], weights[..., None]
+    found = new_rows.limits(each, X, weights, level=level, several=several)
+    return _by_row(found, index, 1 + several)
+
+
+def _without_covariance(solved: Solved) -> Solved:
+    return solved._replace(factor=solved.factor._replace(root=None), spread=None)
+
+
+def _for_rows(solved: Solved, index: Array, several: bool) -> Solved:
+    shape = solved.status.shape
+    items: list[Any] = [slice(None)] * len(shape)
+    items[-1 - several] = index
+    return indexing.select(solved._replace(trace=None), items, shape)
+
+
+def _by_row(values: Array, index: Array, trailing: int) -> Array:
+    """Drop the axis of each problem's single row, with NaN for the rows that have no problem."""
+    values = values.squeeze(-1 - trailing)
+    return only(lift((index >= 0)[(..., *[None] * trailing)], values.ndim), values)

@@ -1,0 +1,41 @@
+"""The result of `fit_robust`."""
+
+import dataclasses
+from typing import ClassVar
+
+import jax
+
+from .._kernels.arrays import Array
+from .evaluation import stored, stored_by_target
+from .fit import Fit
+
+
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass(frozen=True, repr=False, eq=False)
+class RobustFit(Fit):
+    """A batch of M-estimates. `rss` and `r2` count each row by its final weight.
+
+    Attributes:
+        steps: The number of reweighted solves, shaped like `status`.
+    """
+
+    row_weights: Array  # [..., n], after any axis of targets
+    steps: Array
+
+    _SHOWN: ClassVar[tuple[str, ...]] = ("intercept", "coef", "scale", "nobs", "steps")
+
+    @property
+    def scale(self) -> Array:
+        """The median size of the residuals over that of a standard normal error.
+
+        It is 0 if more than half the rows are fitted exactly. `sigma` is the same.
+        """
+        return stored(self.solved.scale)
+
+    @property
+    def weights(self) -> Array:
+        """`[..., n]` or `[..., n, k]`: what the loss gave each row, from 0 to 1.
+
+        That is apart from any weight that the row came with. A dropped row has 0.
+        """
+        return stored_by_target(self.row_weights, self.about.several_targets)

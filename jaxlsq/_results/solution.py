@@ -1,0 +1,72 @@
+"""The result of `lstsq`, and what it has in common with `Fit`."""
+
+import dataclasses
+from typing import ClassVar
+
+import jax
+import numpy as np
+
+from .._kernels.arrays import Array
+from .._stages.solved import Solved, Trace
+from .._statistics import inference
+from .about import About
+from .display import as_call, is_concrete, show, show_status
+from .evaluation import evaluate, stored, stored_by_target
+
+
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass(frozen=True, repr=False, eq=False)
+class Solution:
+    """Least-squares coefficients, with a verdict on each problem. An immutable pytree.
+
+    Its properties are views of the fields `solved` and `about`, which are not public.
+    """
+
+    solved: Solved
+    about: About = dataclasses.field(metadata={"static": True})
+
+    _SHOWN: ClassVar[tuple[str, ...]] = ("coef", "rank", "cond")
+
+    @property
+    def coef(self) -> Array:
+        """`[..., p]`, or `[..., p, k]` for several targets."""
+        return stored_by_target(self.solved.coef, self.about.several_targets)
+
+    @property
+    def status(self) -> Array:
+        """A `Status` code for each problem: `[...]`, or `[..., k]` for several targets."""
+        return stored(self.solved.status)
+
+    @property
+    def rank(self) -> Array:
+        """Shaped like `status`. It counts any intercept, and is −1 if the method has no factor."""
+        return evaluate(inference.rank, self.solved)
+
+    @property
+    def cond(self) -> Array:
+        """The estimated condition number of the columns at unit length, shaped like `status`.
+
+        It is infinite below full rank, and NaN if the method has no factor.
+        """
+        return evaluate(inference.cond, self.solved)
+
+    @property
+    def rung(self) -> Array:
+        """Which rung of the ladder gave each answer, shaped like `status`.
+
+        1 is the normal equations, 2 their correction from true residuals, and 3 QR or the SVD. An
+        iterative method has 0, and a result from an old pickle that did not record it has −1.
+        """
+        return evaluate(inference.rung, self.solved)
+
+    @property
+    def trace(self) -> Trace | None:
+        """How `"gd"` or `"cg"` went; None for the other methods."""
+        return jax.tree.map(stored, self.solved.trace)
+
+    def __repr__(self) -> str:
+        coef, status = self.solved.coef, self.solved.status
+        if not (is_concrete(status) and status.dtype == np.int32):
+            return f"{type(self).__name__}(coef={coef!r}, status={status!r})"
+        lines = [show(field, getattr(self, field)) for field in self._SHOWN]
+        return as_call(self, [*lines, show_status(status)])

@@ -1,0 +1,54 @@
+"""NumPy arrays that JAX can use where they lie.
+
+JAX copies any buffer that is not aligned, which large NumPy arrays are not, and fresh memory costs
+more than a fit. So tiles pass through aligned buffers that each thread keeps for the whole call.
+"""
+
+import math
+import threading
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from .._kernels import sizes
+
+
+def aligned_empty(shape: Sequence[int], dtype: np.dtype) -> np.ndarray:
+    size = math.prod(shape) * dtype.itemsize
+    if size <= sizes.SMALL_TILE_BYTES:
+        return np.empty(shape, dtype)
+    raw = np.empty(size + sizes.ALIGNMENT, np.uint8)
+    start = -raw.ctypes.data % sizes.ALIGNMENT
+    return raw[start : start + size].view(dtype).reshape(shape)
+
+
+def is_aligned(array: np.ndarray) -> bool:
+    return array.flags.c_contiguous and array.ctypes.data % sizes.ALIGNMENT == 0
+
+
+def writable(array: Any) -> Any:
+    """`array`, copied only if it is a view of a JAX buffer, which its owner may yet donate."""
+    return np.array(array) if isinstance(array, np.ndarray) and not array.flags.writeable else array
+
+
+class Buffers(threading.local):
+    """One buffer of each name for each thread. A tile is done with it before the next is loaded."""
+
+    def __init__(self) -> None:
+        self.held: dict[str, np.ndarray] = {}
+
+    def get(self, name: str, shape: tuple[int, ...], dtype: np.dtype) -> np.ndarray:
+        buffer = self.held.get(name)
+        if buffer is None or buffer.shape != shape or buffer.dtype != dtype:
+            buffer = self.held[name] = aligned_empty(shape, dtype)
+        return buffer
+
+    def fill(self, name: str, tile: np.ndarray, rows: int, dtype: np.dtype) -> np.ndarray:
+        """`tile` `[problems, n, ...]`, aligned, in `dtype`, and with zeros to make `rows` rows."""
+        n = tile.shape[1]
+        if n == rows and tile.dtype == dtype and is_aligned(tile):
+            return tile
+        buffer = self.get(name, (len(tile), rows, *tile.shape[2:]), dtype)
+        buffer[:, :n], buffer[:, n:] = tile, 0
+        return buffer

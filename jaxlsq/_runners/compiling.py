@@ -1,0 +1,98 @@
+"""The one place where the library compiles, and the bound on how many programs it keeps."""
+
+import contextlib
+import functools
+import itertools
+from collections.abc import Callable, Iterator
+from typing import Any, TypeVar
+
+import jax
+import numpy as np
+
+from .._kernels import sizes
+from .._kernels.arrays import is_jax
+from .buffers import writable
+
+T = TypeVar("T")
+F = TypeVar("F", bound=Callable[..., Any])
+
+
+class _Programs:
+    """Functions compiled for each shape that they meet. When there are too many, all are let go."""
+
+    def __init__(self) -> None:
+        self.traced = 0
+
+        def stage(function: Callable[..., T], static: Any, *arguments: Any) -> T:
+            self.traced += 1
+            return function(*arguments, **dict(static))
+
+        self.stage = jax.jit(stage, static_argnums=(0, 1))
+
+    def __call__(self, function: Callable[..., T], *arguments: Any, **static: Any) -> T:
+        if self.traced >= sizes.MAX_PROGRAMS:
+            self.traced = 0
+            self.stage.clear_cache()
+        return self.stage(function, tuple(static.items()), *arguments)
+
+
+# `compiled(function, *arguments, **static)` calls the function under `jax.jit`. It must be hashable.
+compiled = _Programs()
+
+
+@contextlib.contextmanager
+def at_once(device: Any) -> Iterator[None]:
+    """Compute now and in float64, whatever the caller is tracing and however JAX is set."""
+    with (
+        jax.enable_x64(True),
+        jax.core.eval_context(),
+        jax.debug_nans(False),
+        jax.debug_infs(False),
+        jax.transfer_guard("allow"),
+        jax.default_device(device),
+    ):
+        yield
+
+
+def in_host_memory(tree: Any) -> bool:
+    """Whether NumPy can read all the JAX arrays of `tree` where they lie: on one CPU device."""
+    arrays = list(filter(is_jax, jax.tree.leaves(tree)))
+    if any(isinstance(a, jax.core.Tracer) for a in arrays):
+        return False
+    devices = set(itertools.chain.from_iterable(a.devices() for a in arrays))
+    explicit = any(isinstance(a.sharding, jax.NamedSharding) for a in arrays)
+    return len(devices) == 1 and devices.pop().platform == "cpu" and not explicit
+
+
+def through_numpy(function: Callable[..., T], *arguments: Any) -> T:
+    """`function` of arrays that are `in_host_memory`, seen as NumPy's, with JAX arrays returned."""
+    arrays = list(filter(is_jax, jax.tree.leaves(arguments)))
+    (device,) = arrays[0].devices()
+    with jax.default_device(device), jax.core.eval_context():
+        result = function(*jax.tree.map(lambda a: np.asarray(a) if is_jax(a) else a, arguments))
+        committed = any(a.committed for a in arrays)
+        return jax.device_put(jax.tree.map(writable, result), device if committed else None)
+
+
+def portable(function: F) -> F:
+    """Run `function` quietly on NumPy arrays and on small JAX ones, and compiled on any others.
+
+    Its keyword arguments are static.
+    """
+
+    def quietly(*arguments: Any, **static: Any) -> Any:
+        with np.errstate(all="ignore"):
+            result = function(*arguments, **static)
+        return jax.tree.map(lambda a: a[()] if isinstance(a, np.ndarray) else a, result)
+
+    @functools.wraps(function)
+    def call(*arguments: Any, **static: Any) -> Any:
+        arrays = list(filter(is_jax, jax.tree.leaves(arguments)))
+        if not arrays:
+            return quietly(*arguments, **static)
+        size = sum(a.size * a.dtype.itemsize for a in arrays)
+        if size * sizes.JAX_WEIGHT <= sizes.MODEST_BYTES and in_host_memory(arrays):
+            return through_numpy(functools.partial(quietly, **static), *arguments)
+        return compiled(function, *arguments, **static)
+
+    return call  # type: ignore[return-value]

@@ -1,0 +1,142 @@
+"""The runner for concrete data: Python's loops and `if`, with NumPy arrays between stages.
+
+Modest work is evaluated on NumPy. For large work a stage is compiled when it is first reached, at
+a tile shape that does not depend on the length of the batch. The choice goes by shapes alone.
+"""
+
+import math
+import threading
+from collections.abc import Callable, Iterator
+from typing import Any, NamedTuple, TypeVar
+
+import jax
+import numpy as np
+
+from .._kernels import sizes
+from .buffers import Buffers, aligned_empty
+from .compiling import at_once, compiled
+from .picking import flatten, pick, spread
+from .runner import HostSource, Piece, Step, Work
+from .threads import in_threads
+
+T = TypeVar("T")
+
+
+class Host(NamedTuple):
+    """A `Runner` for a source of NumPy arrays."""
+
+    source: Any
+    compiles: bool = False
+    device: Any = None  # where compiled stages run, which a worker thread cannot look up
+
+    def over(self, source: HostSource) -> "Host":
+        return Host(source, self.compiles, self.device)
+
+    def call(self, stage: Callable[..., T], *arguments: Any, **static: Any) -> T:
+        if not self.compiles:
+            return stage(*arguments, **static)
+        with at_once(self.device):
+            return compiled(stage, *arguments, **static)
+
+    def read(self, tree: T) -> T:
+        return jax.tree.map(np.asarray, tree) if self.compiles else tree
+
+    def map(self, step: Step[T], *given: Any, work: Work) -> T:
+        batch, large = self.source.batch, self._is_large(work)
+        if not large and self.source.is_one_tile(work):
+            result = step(Host(self.source), *given)
+            return spread(result, batch) if batch else result
+        return self._visit(step, self.source.pieces(None, work, large), Collector(batch), given)
+
+    def where(self, flags: Any, step: Step[T], state: T, *given: Any, work: Work) -> T:
+        if not np.count_nonzero(flags):
+            return state
+        batch, large = self.source.batch, self._is_large(work)
+        chosen = np.flatnonzero(np.broadcast_to(flags, batch))
+        everything = len(chosen) == math.prod(batch)
+        if everything and not large and self.source.is_one_tile(work):
+            return spread(step(Host(self.source), *self.read(given)), batch)
+        out = Collector(batch, None if everything else self.read(state))
+        return self._visit(step, self.source.pieces(chosen, work, large), out, self.read(given))
+
+    def _is_large(self, work: Work) -> bool:
+        if work.cost == math.inf:
+            return True
+        saving = self.source.saving()
+        return saving > 0 and (self.compiles or saving * work.cost > sizes.MODEST_BYTES)
+
+    def _visit(self, step: Step[T], pieces: Any, out: "Collector", given: Any) -> T:
+        buffers, device = Buffers(), self.device or jax.config.jax_default_device
+
+        def visit(piece: Piece) -> None:
+            run = Host(piece.load(buffers), piece.compiles, device)
+            out.put(piece, step(run, *pick(given, out.batch, piece.picked)))
+
+        in_threads(visit, list(pieces))
+        return out.whole()
+
+
+class Collector:
+    """The results of a batch, filled by tiles in any order and from any thread."""
+
+    def __init__(self, batch: tuple[int, ...], start: Any = None) -> None:
+        self.batch, self.lock = batch, threading.Lock()
+        leaves, self.structure = jax.tree.flatten(spread(start, batch))
+        self.leaves = [flatten(np.require(leaf, requirements=["C", "W"]), batch) for leaf in leaves]
+
+    def put(self, piece: Piece, results: Any) -> None:
+        leaves, structure = jax.tree.flatten(results)
+        parts = list(map(np.asarray, leaves))
+        with self.lock:
+            if not self.leaves:
+                count, self.structure = math.prod(self.batch), structure
+                self.leaves = [aligned_empty((count, *a.shape[1:]), a.dtype) for a in parts]
+        for whole, part in zip(self.leaves, parts, strict=True):
+            if len(part) == 1:
+                whole[piece.into] = part
+            elif isinstance(piece.kept, slice):
+                whole[piece.into] = part[piece.kept]
+            else:
+                whole[piece.into] = part.take(piece.kept, 0, mode="clip")
+
+    def whole(self) -> Any:
+        return self.structure.unflatten([a.reshape(self.batch + a.shape[1:]) for a in self.leaves])
+
+
+class Cut(NamedTuple):
+    """The fields of a `Piece` that say which problems it holds."""
+
+    into: slice | np.ndarray
+    kept: slice | np.ndarray
+    picked: slice | np.ndarray
+    compiles: bool
+
+
+def cut(chosen: np.ndarray | int, total: int, most: int, work: Work, large: bool) -> Iterator[Cut]:
+    """Tiles of at most `most` problems: of those `chosen` among `total`, or of the first so many.
+
+    Compiled tiles hold a power of two of problems, and are filled up by repeating some.
+    """
+    count = chosen if isinstance(chosen, int) else len(chosen)
+    size = min(1 << (max(most, 1).bit_length() - 1), 1 << (total - 1).bit_length())
+    if work.cost == math.inf:
+        size = min(size, 1 << (count - 1).bit_length())
+    compiles = large and 2 * count >= size
+    if not compiles:
+        size = math.ceil(count / math.ceil(count / max(most, 1)))
+    for start in range(0, count, size):
+        stop = min(start + size, count)
+        into: Any = slice(start, stop) if isinstance(chosen, int) else chosen[start:stop]
+        if not compiles or stop - start == size:
+            yield Cut(into, slice(None), into, compiles)
+        elif isinstance(chosen, int) and start:  # Going back over the tile before copies nothing.
+            yield Cut(into, slice(start - stop, None), slice(stop - size, stop), True)
+        else:
+            own = np.arange(stop) if isinstance(chosen, int) else into
+            yield Cut(into, slice(stop - start), np.resize(own, size), True)
+
+
+def padded_rows(n: int, steps: int) -> int:
+    """The row count that `n` rows are compiled for, with so many `steps` in each doubling."""
+    step = max((1 << max(n - 1, 0).bit_length()) // (2 * steps), 1)
+    return max(step * math.ceil(n / step), sizes.MIN_ROWS)

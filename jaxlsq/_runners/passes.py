@@ -1,0 +1,121 @@
+"""Run a pass over the rows in blocks, and merge what the blocks give.
+
+Short blocks keep the rounding error of a sum from growing with the number of rows. The blocks of
+one tile of rows go through the pass together, as one more batch axis.
+"""
+
+import math
+from collections.abc import Callable
+from typing import Any, TypeVar
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+
+from .._kernels import sizes
+from .._kernels.arrays import Array, is_jax, namespace, only
+from .._kernels.doubled import Doubled
+from .._kernels.reductions import add_blocks
+from .._stages.rows import Rows
+from .threads import in_threads
+
+T = TypeVar("T")
+
+
+def add_up(parts: T) -> T:
+    """The merge of a pass whose results add."""
+    return jax.tree.map(add_blocks, parts)
+
+
+def merge_rows(
+    function: Callable[..., T], merge: Callable[[T], T], rows: Rows, *constants: Any, block: int
+) -> T:
+    """`function(rows, *constants)` on blocks of at most `block` rows, merged along a first axis.
+
+    `constants` have the batch's leading axes.
+    """
+    if rows.X.shape[-2] <= block:
+        return function(rows, *constants)
+    visit, firsts = _tiles(function, merge, rows, constants, block)
+    p, k = rows.X.shape[-1], rows.Y.shape[-1]
+    each = math.prod(rows.batch) * (p + 1) * (p + k) * rows.dtype.itemsize
+    most = max(sizes.STACKED_BYTES // each, 2)
+
+    def on_host(firsts: np.ndarray) -> T:
+        if len(firsts) > most:
+            return merge(_stack(list(map(on_host, np.array_split(firsts, 2)))))
+        parts = in_threads(visit, firsts) if p <= sizes.THREADED_COLUMNS else map(visit, firsts)
+        return merge(_stack(list(parts)))
+
+    if len(firsts) == 1:
+        return visit(firsts[0])
+    if not is_jax(rows.X):
+        return on_host(firsts)
+    if len(firsts) <= most or merge is not add_up:
+        return merge(lax.map(visit, firsts))
+    return _running_sum(jax.jit(visit), firsts)
+
+
+def _running_sum(visit: Callable[[Any], T], firsts: np.ndarray) -> T:
+    """The sum of results too large to keep, in doubled precision."""
+
+    def add(sums: list[Doubled], first: Array) -> tuple[list[Doubled], None]:
+        return list(map(Doubled.plus, sums, map(Doubled.of, jax.tree.leaves(visit(first))))), None
+
+    shapes, structure = jax.tree.flatten(jax.eval_shape(visit, firsts[0]))
+    zeros = [Doubled.of(jnp.zeros(a.shape, a.dtype)) for a in shapes]
+    return structure.unflatten(map(Doubled.rounded, lax.scan(add, zeros, firsts)[0]))
+
+
+def _tiles(
+    function: Callable[..., T], merge: Callable[[T], T], rows: Rows, constants: Any, block: int
+) -> tuple[Callable[[Any], T], np.ndarray]:
+    """What gives the merged result of the tile that begins at a row, and where the tiles begin."""
+    xp, n, axis = namespace(rows.X), rows.X.shape[-2], rows.X.ndim - 2
+    tiles = math.ceil(math.prod(rows.batch) * n * rows.row_bytes / sizes.TILE_BYTES)
+    tiles = min(tiles, math.ceil(n / block))
+    if tiles == 1 and n % math.ceil(n / block):
+        tiles = 2
+    blocks = math.ceil(n / tiles / block)
+    height = math.ceil(n / tiles / blocks)
+    size, before = blocks * height, (slice(None),) * axis
+    constants = jax.tree.map(lambda c: c[(*before, None)], constants)
+
+    def in_blocks(a: Array) -> Array:
+        return a.reshape(*a.shape[:axis], blocks, height, *a.shape[axis + 1 :])
+
+    def visit(first: Any) -> T:
+        start = xp.minimum(first, n - size)
+
+        def cut(a: Array) -> Array:
+            if xp is np:
+                return in_blocks(a[(*before, slice(start, start + size))])
+            return in_blocks(lax.dynamic_slice_in_dim(a, start, size, axis))
+
+        X, Y, w = jax.tree.map(cut, (rows.X, rows.Y, rows.weights))
+        # The last tile goes back over rows that have been counted.
+        if first > start if xp is np else n % size:
+            fresh = in_blocks((start + xp.arange(size) >= first)[(None,) * axis])
+            w = fresh.astype(rows.dtype) if w is None else only(fresh, w, 0)
+        results = function(Rows(X, Y, w, rows.dtype, rows.drop), *constants)
+        return merge(jax.tree.map(lambda a: xp.moveaxis(a, axis, 0), results))
+
+    return visit, np.arange(
+        0, n, size, dtype=int if xp is np else jax.dtypes.canonicalize_dtype(int)
+    )
+
+
+def _stack(parts: list[T]) -> T:
+    return jax.tree.map(lambda *arrays: np.stack(np.broadcast_arrays(*arrays)), *parts)
+
+
+def map_stacked(function: Callable[[Any], T], items: Any) -> T:
+    """`lax.map`: `function` of each entry along the first axis of `items`, with stacked results."""
+    leaves, structure = jax.tree.flatten(items)
+    if is_jax(*leaves):
+        return lax.map(jax.checkpoint(function), items)
+    entries = [structure.unflatten([leaf[i] for leaf in leaves]) for i in range(len(leaves[0]))]
+    if len(entries) == 1:
+        return jax.tree.map(lambda a: a[None], function(entries[0]))
+    return _stack(in_threads(function, entries))

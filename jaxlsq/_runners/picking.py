@@ -1,0 +1,62 @@
+"""Take some problems from arrays that lead with a batch's axes, each of its length or 1."""
+
+import math
+from typing import TypeVar
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+
+from .._kernels.arrays import Array, is_jax, namespace
+from .runner import Selection, Span
+
+T = TypeVar("T")
+
+
+def flatten(leaf: Array, batch: tuple[int, ...]) -> Array:
+    return leaf.reshape(math.prod(leaf.shape[: len(batch)]), *leaf.shape[len(batch) :])
+
+
+def spread(tree: T, batch: tuple[int, ...]) -> T:
+    """`tree`, with every array broadcast to the whole batch."""
+
+    def whole(a: Array) -> Array:
+        if a.shape[: len(batch)] == batch:
+            return a
+        return namespace(a).broadcast_to(a, batch + a.shape[len(batch) :])
+
+    return jax.tree.map(whole, tree)
+
+
+def pick(tree: T, batch: tuple[int, ...], selection: Selection) -> T:
+    """The selected problems, on one axis. What all the problems share keeps a length of 1."""
+    take = _pick_traced if isinstance(selection, Span) or is_jax(selection) else _pick_host
+
+    def pick_leaf(leaf: Array) -> Array:
+        is_shared = math.prod(leaf.shape[: len(batch)]) == 1
+        return flatten(leaf, batch) if is_shared else take(leaf, batch, selection)
+
+    return jax.tree.map(pick_leaf, tree)
+
+
+def _pick_traced(leaf: Array, batch: tuple[int, ...], selection: Selection) -> Array:
+    own, flat = leaf.shape[: len(batch)], jnp.asarray(flatten(leaf, batch))
+    if isinstance(selection, Span):
+        if own == batch:
+            return lax.dynamic_slice_in_dim(flat, selection.start, selection.size)
+        selection = selection.start + jnp.arange(selection.size, dtype=selection.start.dtype)
+    if own != batch:
+        selection = jnp.ravel_multi_index(jnp.unravel_index(selection, batch), own, mode="clip")
+    return flat.at[selection].get(mode="promise_in_bounds", wrap_negative_indices=False)
+
+
+def _pick_host(leaf: Array, batch: tuple[int, ...], selection: Selection) -> Array:
+    own = leaf.shape[: len(batch)]
+    # Otherwise flattening would copy the whole array.
+    if own == batch and (max(batch) == math.prod(batch) or leaf.flags.c_contiguous):
+        return flatten(leaf, batch)[selection]
+    if isinstance(selection, slice):
+        selection = np.arange(selection.start, selection.stop)
+    places = np.unravel_index(selection, batch)
+    return leaf[tuple(place if size > 1 else 0 for place, size in zip(places, own, strict=True))]

@@ -1,0 +1,100 @@
+"""What the ladder asks of a runner, and what a runner asks of a source of problems."""
+
+from collections.abc import Callable, Iterable
+from typing import Any, NamedTuple, Protocol, TypeVar
+
+import numpy as np
+
+from .._kernels.arrays import Array
+from .buffers import Buffers
+
+T = TypeVar("T")
+
+# `step(run, *given)` solves the tile that `run` holds. It gives arrays that lead with its batch.
+Step = Callable[..., T]
+
+
+class Work(NamedTuple):
+    """What a step is like, from which a runner sizes its tiles and decides whether to compile."""
+
+    cost: float  # how many first rungs' worth of time compiling saves; infinite if it needs JAX
+    tile_bytes: int
+    share: float = 1.0  # of the batch that a traced `where` takes at once
+    columns: int = 0  # numbers that it keeps for each row, beside X and Y
+    sums_only: bool = False  # whether it can read the rows where they lie
+
+
+class Span(NamedTuple):
+    """Consecutive problems of a flattened batch, from a traced start."""
+
+    start: Array
+    size: int
+
+
+# Some problems of a flattened batch.
+Selection = Span | slice | Array
+
+
+class Piece(NamedTuple):
+    """A tile for the host. Its results go back as `whole[into] = results[kept]`."""
+
+    into: slice | np.ndarray
+    kept: slice | np.ndarray
+    picked: slice | np.ndarray  # the problems in the tile, with any that only pad it
+    compiles: bool
+    load: Callable[[Buffers], Any]  # gives the tile, as a source with one batch axis
+
+
+class Source(Protocol):
+    """A batch of problems. Which passes it offers is between it and the steps."""
+
+    @property
+    def batch(self) -> tuple[int, ...]: ...
+
+
+class HostSource(Source, Protocol):
+    def saving(self) -> float:
+        """The bytes that compiling would speed up; 0 if it would not help."""
+
+    def is_one_tile(self, work: Work) -> bool:
+        """Whether NumPy can take it as it stands."""
+
+    def pieces(self, chosen: np.ndarray | None, work: Work, large: bool) -> Iterable[Piece]:
+        """Tiles for the `chosen` problems, or for all. Only those of a `large` job may compile."""
+
+
+class TracedSource(Source, Protocol):
+    def problem_bytes(self, work: Work) -> int: ...
+
+    def tile_size(self, work: Work) -> int: ...
+
+    def part(self, selection: Selection) -> Any:
+        """Some problems, as a source with one batch axis."""
+
+    def repairs(self, flags: Array) -> "TracedSource":
+        """The source from which the flagged problems are taken again."""
+
+
+class Runner(Protocol):
+    """A source, and a way to run stages on it."""
+
+    @property
+    def source(self) -> Any: ...
+
+    def over(self, source: Any) -> "Runner":
+        """A runner of the same kind for another source."""
+
+    def call(self, stage: Callable[..., T], *arguments: Any, **static: Any) -> T:
+        """Call a stage, with hashable keywords. The result is for other stages, or for `read`."""
+
+    def read(self, tree: T) -> T:
+        """The results of stages, in a form that code between stages can compute with."""
+
+    def map(self, step: Step[T], *given: Any, work: Work) -> T:
+        """`step` for every problem, a tile at a time. `given` are cut as the problems are."""
+
+    def where(self, flags: Array, step: Step[T], state: T, *given: Any, work: Work) -> T:
+        """`state`, with `step` for the flagged problems, at a cost that follows their number.
+
+        The arrays of `state` may be overwritten, so none of them may be shared.
+        """

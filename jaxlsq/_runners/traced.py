@@ -1,0 +1,117 @@
+"""The runner inside a trace: `scan` over tiles, and `while_loop` over the flagged problems."""
+
+import math
+from collections.abc import Callable
+from typing import Any, NamedTuple, TypeVar
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+
+from .._kernels import sizes
+from .._kernels.arrays import Array, choose, is_jax
+from .host import Host
+from .picking import flatten, pick, spread
+from .runner import Runner, Span, Step, TracedSource, Work
+
+T = TypeVar("T")
+
+
+class Traced(NamedTuple):
+    """A `Runner` for a source of JAX arrays."""
+
+    source: Any
+    # The source that this one is a tile of, and where in it. A repair reads from there, so that
+    # XLA need not copy out the tile to hand it to a loop.
+    within: tuple[TracedSource, Array] | None = None
+
+    def over(self, source: TracedSource) -> "Traced":
+        return Traced(source)
+
+    def call(self, stage: Callable[..., T], *arguments: Any, **static: Any) -> T:
+        return stage(*arguments, **static)
+
+    def read(self, tree: T) -> T:
+        return tree
+
+    def map(self, step: Step[T], *given: Any, work: Work) -> T:
+        source, batch = self.source, self.source.batch
+        count, most = math.prod(batch), max(source.tile_size(work), 1)
+        if count <= most:
+            return spread(step(self, *given), batch)
+        size = math.ceil(count / math.ceil(count / most))
+
+        @jax.jit  # So that it is traced once, for its shapes and for the scan.
+        def visit(start: Array) -> T:
+            run = Traced(source.part(Span(start, size)), (source, start))
+            return spread(step(run, *pick(given, batch, Span(start, size))), (size,))
+
+        def store(results: T, number: Array) -> tuple[T, None]:
+            start = jnp.minimum(number * size, count - size)
+
+            def put(whole: Array, part: Array) -> Array:
+                return lax.dynamic_update_slice_in_dim(whole, part, start, 0)
+
+            return jax.tree.map(put, results, visit(start)), None
+
+        shapes = jax.eval_shape(visit, jnp.int32(0))
+        blank = jax.tree.map(lambda a: jnp.zeros((count, *a.shape[1:]), a.dtype), shapes)
+        results, _ = lax.scan(store, blank, jnp.arange(math.ceil(count / size), dtype=jnp.int32))
+        return _unflatten(results, batch)
+
+    def where(self, flags: Array, step: Step[T], state: T, *given: Any, work: Work) -> T:
+        batch = self.source.batch
+        flags, state = spread((flags, state), batch)
+        source, start = self.within or (self.source.repairs(flags), jnp.int32(0))
+        count, each = math.prod(batch), source.problem_bytes(work)
+        size = max(math.ceil(count * work.share), sizes.SMALL_TILE_BYTES // each)
+        size = max(min(size, sizes.TILE_BYTES // each), 1)
+
+        def redo(index: Array) -> T:
+            return step(Traced(source.part(start + index)), *pick(given, batch, index))
+
+        def redo_all() -> T:
+            new = step(
+                Traced(source.part(Span(start, count))), *pick(given, batch, Span(start * 0, count))
+            )
+            new = _unflatten(spread(new, (count,)), batch)
+            return jax.tree.map(lambda a, b: choose(flags, a, b), new, state)
+
+        if size >= count:
+            return lax.cond(flags.any(), redo_all, lambda: state)
+        flat = jax.tree.map(lambda a: flatten(a, batch), state)
+        return _unflatten(update(redo, flat, flags.ravel(), size), batch)
+
+
+def runner_for(source: Any) -> Runner:
+    """The runner that suits the arrays of `source`."""
+    return Traced(source) if is_jax(*jax.tree.leaves(source)) else Host(source)
+
+
+def update(function: Callable[[Array], T], state: T, flags: Array, size: int) -> T:
+    """Replace the flagged entries of `state` by `function(index)`, `size` of them at a time."""
+    total, queue = flags.sum(dtype=jnp.int32), jnp.zeros(len(flags), jnp.int32)
+    queue = lax.cond(total > 0, lambda: _flagged_first(flags), lambda: queue)
+
+    def step(carry: tuple[Array, T]) -> tuple[Array, T]:
+        done, state = carry
+        # A short last tile repeats an entry, and writes the same result again.
+        index = queue[jnp.minimum(done + jnp.arange(size, dtype=jnp.int32), total - 1)]
+
+        def put(whole: Array, part: Array) -> Array:
+            return whole.at[index].set(part, mode="promise_in_bounds", wrap_negative_indices=False)
+
+        return done + size, jax.tree.map(put, state, spread(function(index), (size,)))
+
+    return lax.while_loop(lambda carry: carry[0] < total, step, (jnp.int32(0), state))[1]
+
+
+def _flagged_first(flags: Array) -> Array:
+    """The positions of `flags` that are set, in order, and then zeros."""
+    place = jnp.where(flags, flags.cumsum(dtype=jnp.int32) - 1, len(flags))
+    positions = jnp.arange(len(flags), dtype=jnp.int32)
+    return jnp.zeros_like(positions).at[place].set(positions, mode="drop")
+
+
+def _unflatten(tree: T, batch: tuple[int, ...]) -> T:
+    return jax.tree.map(lambda a: a.reshape(batch + a.shape[1:]), tree)

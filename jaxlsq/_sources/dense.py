@@ -1,0 +1,245 @@
+"""Problems whose rows are at hand as arrays, and the passes over them."""
+
+import dataclasses
+import functools
+import math
+from collections.abc import Callable, Iterator
+from typing import Any, ClassVar, Self, TypeVar
+
+import jax
+import numpy as np
+
+from .._kernels import gram, sizes
+from .._kernels.arrays import Array, namespace, pad
+from .._kernels.doubled import Doubled
+from .._kernels.gram import Moments
+from .._runners.buffers import Buffers
+from .._runners.host import cut, padded_rows
+from .._runners.passes import add_up, merge_rows
+from .._runners.picking import pick
+from .._runners.runner import Piece, Selection, Work
+from .._stages import newton, normal, qr, wide
+from .._stages.refinement import ExactGradient
+from .._stages.rows import Drop, Origin, Rows, broadcast, first_moments, means, static
+from .._stages.scaling import Extremes, Scaling
+from .._stages.solved import Solved
+from .._stages.spec import Keep, Spec
+
+T = TypeVar("T")
+
+
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass(frozen=True)
+class Dense:
+    """A batch of problems. It is a source for both runners, and so is any tile of it."""
+
+    rows: Rows
+    spec: Spec
+    in_place: bool = static(False)  # whether NumPy rows lie where compiled code can read them
+
+    has_moments: ClassVar[bool] = True
+    rereads: ClassVar[bool] = True
+
+    def replace(self, **changes: Any) -> Self:
+        return dataclasses.replace(self, **changes)
+
+    # Shapes
+
+    @functools.cached_property
+    def design_batch(self) -> tuple[int, ...]:
+        """The leading axes along which the factor varies."""
+        return broadcast(self.rows.design_batch, self.spec.batch)
+
+    @functools.cached_property
+    def batch(self) -> tuple[int, ...]:
+        return broadcast(self.design_batch, self.rows.Y.shape[:-2])
+
+    @property
+    def rows_in_all(self) -> int:
+        return self.rows.X.shape[-2]
+
+    @property
+    def features(self) -> int:
+        return self.rows.X.shape[-1]
+
+    @property
+    def targets(self) -> int:
+        return self.rows.Y.shape[-1]
+
+    @property
+    def is_wide(self) -> bool:
+        """Whether the first rung should take the n × n form."""
+        return wide.suits(self.rows_in_all, self.features, self.spec)
+
+    def targets_apart(self) -> Self:
+        """With each target as a problem of its own, along a last batch axis."""
+        return self.with_batch_axis(self.rows.Y.mT[..., None])
+
+    def with_batch_axis(self, Y: Array) -> Self:
+        """With one more batch axis, along which only this `Y` varies."""
+        index = (*[slice(None)] * len(self.batch), None)
+        shared = jax.tree.map(lambda a: a[index], self)
+        return shared.replace(rows=shared.rows.replace(Y=Y))
+
+    def with_rows(self, least: int) -> Self:
+        """With enough rows of weight zero to make at `least` so many."""
+        rows, axis = self.rows, len(self.batch)
+        if (missing := least - rows.X.shape[-2]) <= 0:
+            return self
+        if rows.weights is None:
+            ones = namespace(rows.X).ones((*[1] * axis, rows.X.shape[-2]), rows.dtype)
+            rows = rows.replace(weights=ones)
+        return self.replace(rows=jax.tree.map(lambda a: pad(a, axis, after=missing), rows))
+
+    def with_features(self) -> Self:
+        """With one penalised column of zeros if it has no feature, which changes nothing else."""
+        if self.features:
+            return self
+        xp, dtype = namespace(self.rows.X), self.rows.dtype
+        ridge = xp.ones((*self.spec.batch, 1), dtype)
+        X = xp.zeros((*self.rows.X.shape[:-1], 1), dtype)
+        return self.replace(rows=self.rows.replace(X=X), spec=self.spec.replace(ridge=ridge))
+
+    # Passes
+
+    def with_other_devices(self, merge: Callable[[T], T], own: T) -> T:
+        """The result of a pass over all the rows, from that over those held here."""
+        return own
+
+    def merged(
+        self, function: Callable[..., T], merge: Callable[[T], T], *constants: Any, block: int
+    ) -> T:
+        """One pass: `function(rows, *constants)` on blocks of rows, merged."""
+        own = merge_rows(function, merge, self.rows, *constants, block=block)
+        return self.with_other_devices(merge, own)
+
+    def moments(self) -> tuple[Moments, Origin | None]:
+        """The moments, and with an intercept the point that they are taken about."""
+        rows, origin = self.rows, self._rough_means() if self.spec.intercept else None
+        function, block = normal.moments, gram.block_rows(rows.X, rows.Y)
+        if self._is_tabulated:
+            function, block = normal.shared_moments, sizes.PRODUCT_ROWS
+            origin = origin and origin._replace(x=normal.common_shift(origin.x, rows.X.shape[:-2]))
+        function = functools.partial(function, likelihood=self.spec.likelihood)
+        return self.merged(function, add_up, origin, block=block), origin
+
+    @property
+    def _is_tabulated(self) -> bool:
+        return bool(self.batch) and gram.is_tabulated(self.rows.X, self.rows.design_batch)
+
+    def _rough_means(self) -> Origin:
+        """From a few rows. A poor choice costs a repair, never accuracy."""
+        rows, n = self.rows, self.rows.X.shape[-2]
+        stride = n // min(
+            n, sizes.SHIFT_SAMPLES if n < sizes.SURVEY_ROWS else sizes.TALL_SHIFT_SAMPLES
+        )
+        picked = slice(stride // 2, None, stride)
+        weights = None if rows.weights is None else rows.weights[..., picked]
+        sample = Rows(
+            rows.X[..., picked, :], rows.Y[..., picked, :], weights, rows.dtype, rows.drop
+        )
+        return means(*self.with_other_devices(add_up, first_moments(*sample.counted())))
+
+    def gradient(self, solved: Solved) -> newton.Gradient:
+        return self.merged(
+            newton.gradient, add_up, newton.Line.of(solved), block=sizes.PRODUCT_ROWS
+        )
+
+    def survey(self) -> Scaling:
+        """Find the units of each problem, and whether its data are valid."""
+        spec, block = self.spec, sizes.SURVEY_ROWS
+        extremes = functools.partial(Extremes.of, signed=spec.intercept, likelihood=spec.likelihood)
+        found = self.merged(extremes, Extremes.merged, block=block)
+        scaling = Scaling.of_extremes(found, spec)
+        if not spec.intercept:
+            return scaling
+        totals = self.merged(
+            lambda rows, s: first_moments(*s.centred(rows)), add_up, scaling, block=block
+        )
+        return scaling.about(means(*totals), found)
+
+    def triangle(self) -> tuple[Array, Scaling]:
+        """What `qr.solve_triangle` takes."""
+        scaling, columns = self.survey(), self.spec.intercept + self.features + self.targets
+        block = max(sizes.LEAF_ROWS, sizes.LEAF_ASPECT * columns)
+        return self.merged(qr.leaf, qr.merge_triangles, scaling, block=block), scaling
+
+    def exact_gradient(self, scaling: Scaling, coef: Doubled, intercept: Doubled) -> ExactGradient:
+        constants = scaling, coef, intercept
+        return self.merged(
+            ExactGradient.of, ExactGradient.merged, *constants, block=sizes.DOUBLED_ROWS
+        )
+
+    # Tiles
+
+    def problem_bytes(self, work: Work | None = None) -> int:
+        """The size of one problem's data, with what a step keeps beside them."""
+        (n, p), k = self.rows.X.shape[-2:], self.targets
+        if work is None or not work.sums_only:
+            return n * (p + k + (work.columns if work else 0)) * self.rows.dtype.itemsize
+        numbers = n * ((1 if self._is_tabulated else p) + k) + self._workspace
+        return numbers * self.rows.dtype.itemsize
+
+    @property
+    def _workspace(self) -> int:
+        side = self.rows_in_all if self.is_wide else self.features
+        return sizes.WORKSPACE_MATRICES * (side + 1) * (side + self.targets)
+
+    def tile_size(self, work: Work) -> int:
+        """Inside a trace. Touching fresh memory costs more than arithmetic, so tiles are small."""
+        X, Y, count = self.rows.X, self.rows.Y, math.prod(self.batch)
+        as_given = self.rows.weights is None and self.rows.drop is Drop.NOTHING
+        as_given = (as_given and not self.spec.intercept) or gram.is_fused(X, Y)
+        is_copied = not as_given or X.shape[-2] > gram.block_rows(X, Y)
+        if not work.sums_only or self._is_tabulated or self.is_wide or is_copied:
+            return sizes.TILE_BYTES // self.problem_bytes(work)
+        fitting = sizes.TILE_BYTES // (self._workspace * self.rows.dtype.itemsize)
+        if gram.is_one_pass(X, Y, self.spec.intercept):
+            return fitting
+        # Cutting tiles copies X, which is worth avoiding if the whole workspace is small.
+        if count <= fitting * (sizes.UNTILED_TILES if gram.is_fused(X, Y) else 1):
+            return count
+        return sizes.TILE_BYTES // self.problem_bytes(work)
+
+    def part(self, selection: Selection) -> Self:
+        return pick(self, self.batch, selection)
+
+    def repairs(self, flags: Array) -> Self:
+        return self
+
+    def saving(self) -> float:
+        """BLAS is as fast as XLA on problems that are large by themselves."""
+        if (count := math.prod(self.batch)) == 1 or self.features > sizes.COMPILED_COLUMNS:
+            return 0
+        if 2 * (each := self.problem_bytes()) > sizes.TILE_BYTES:
+            return 0
+        if self._is_tabulated:
+            each = self.rows_in_all * self.targets * self.rows.dtype.itemsize
+        return count * each * (sizes.JAX_WEIGHT if self.in_place else 1)
+
+    def is_one_tile(self, work: Work) -> bool:
+        count = math.prod(self.batch)
+        return count == 1 or count * self.problem_bytes(work) <= work.tile_bytes
+
+    def pieces(self, chosen: np.ndarray | None, work: Work, large: bool) -> Iterator[Piece]:
+        count, most = math.prod(self.batch), work.tile_bytes // self.problem_bytes(work)
+        some = count if chosen is None or len(chosen) == count else chosen
+        for tile in cut(some, count, most, work, large):
+            yield Piece(*tile, functools.partial(self._load, tile.picked, tile.compiles))
+
+    def _load(self, picked: Selection, compiles: bool, buffers: Buffers) -> Self:
+        tile = self.part(picked)
+        if not compiles:
+            return tile.replace(in_place=False)
+        rows, n = tile.rows, self.rows_in_all
+        # The cost of a wide problem goes by the cube of its rows.
+        is_exact = self.in_place or n < self.features or self.is_wide
+        height = n if is_exact else padded_rows(n, sizes.DENSE_ROW_STEPS)
+        if height > n and rows.weights is None and self.spec.keep > Keep.COEF:
+            rows = rows.replace(weights=np.ones((1, n), rows.dtype))
+        staged = {
+            name: buffers.fill(name, a, height, a.dtype if name == "clusters" else rows.dtype)
+            for name in ("X", "Y", "weights", "clusters")
+            if (a := getattr(rows, name)) is not None
+        }
+        return tile.replace(rows=rows.replace(**staged), in_place=True)

@@ -1,0 +1,131 @@
+"""Plan the steps in which the scans visit the rows of all windows.
+
+With windows of four rows, the blocks begin at rows 0, 4, 8 and so on:
+
+    row      0 1 2 3 | 4 5 6 7 | 8
+    enters   0 1 2 3 | 4 5 6 7 | 8
+    leaves   - - - - | 1 2 3 - | 5
+
+The window that ends at row 5 is the rows that have entered since its block began, 4 and 5, and
+those that leave from its step to the end of the block, 2 and 3.
+"""
+
+import math
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import jax
+import numpy as np
+
+from .._kernels import sizes
+from .._kernels.arrays import Array, namespace
+from .._stages.rows import Rows
+
+
+class Decay(NamedTuple):
+    """What weights are multiplied by, for each step."""
+
+    step: Array  # since the step before
+    leaving: Array | None  # from the time of the row that leaves to that of the block's first row
+    block: Array | None  # from then until this step
+
+
+class Steps(NamedTuple):
+    """Arrays `[scans, lanes, LANE]`, or one scan of them. The row −1 is none."""
+
+    enter: Array  # the row that enters, whose window this step gives
+    leave: Array | None  # the oldest row of the suffix; None if no row ever leaves
+    head: Array  # whether a block begins
+    anchor: Array  # the row that the block's sums are taken about
+    decay: Decay | None
+
+
+class Plan(NamedTuple):
+    """The steps that give the windows `start[i] … i`."""
+
+    steps: Steps  # with the number of each step's block in place of its anchor
+    heads: np.ndarray  # each block's first row
+    oldest: np.ndarray  # the start of that row's window
+    step_of_row: np.ndarray
+    rounds: int  # no block spans more than 2**rounds lanes
+    whole: bool  # whether each scan holds whole blocks, and so needs no first pass
+
+
+def plan(
+    start: np.ndarray,
+    clock: tuple[np.ndarray, float] | None,
+    dtype: np.dtype,
+    shape_for: Callable[[int], tuple[int, int]],
+) -> Plan:
+    """Plan the scans for starts that never fall, under any `clock`.
+
+    A clock is `(ticks, rate)`: a row's weight halves each time `ticks · rate` grows by one.
+
+    `shape_for(count)` gives the shape `(scans, lanes)` that holds at least `count` lanes.
+    """
+    n = len(start)
+    # A block lasts as long as its first row stays in the window.
+    following, heads = np.bincount(start, minlength=n).cumsum(), [0]
+    while (row := following.item(heads[-1])) < n:
+        heads.append(row)
+    first = np.array(heads, np.int32)
+    head = first.repeat(np.diff(first, append=n))
+
+    # Each row takes one step, and more if several rows leave before the next one enters.
+    gone = np.minimum(np.append(start[1:], np.int32(n)), head) - start
+    counts = np.maximum(gone, 1)
+    lengths = np.add.reduceat(counts, first)
+    longest, capacity = (
+        int(lengths.max()),
+        sizes.LANE * shape_for(math.ceil(lengths.sum() / sizes.LANE))[1],
+    )
+    whole = gone.any() and clock is None and longest * sizes.BLOCKS_IN_SCAN <= capacity
+    if whole:
+        ends, filled = lengths.cumsum(), 0
+        while (block := ends.searchsorted(filled + capacity, "right")) < len(first):
+            counts[first[block] - 1] += filled + capacity - ends[block - 1]
+            filled = ends[block - 1]
+    step_of_row = counts.cumsum(dtype=np.int32) - counts
+    total = int(step_of_row[-1] + counts[-1])
+    scans, width = shape_for(math.ceil(total / sizes.LANE))
+    size = scans * width * sizes.LANE
+    counts[-1] += size - total
+
+    enter, begins = np.full(size, -1, np.int32), np.zeros(size, bool)
+    enter[step_of_row] = np.arange(n, dtype=np.int32)
+    begins[step_of_row[first]] = begins[total:] = True
+    lengths = np.diff(step_of_row[first], append=size)
+    leave, decay = None, None
+    if gone.any():
+        leave = (start - step_of_row).repeat(counts) + np.arange(size, dtype=np.int32)
+        leave[leave >= (start + gone).repeat(counts)] = -1
+    if clock is not None:
+        ticks, rate = clock
+
+        def between(earlier: np.ndarray, later: np.ndarray) -> Any:
+            return np.exp2(-rate * np.maximum(later - earlier, 0)).astype(dtype, copy=False)
+
+        now, origin = ticks.repeat(counts), ticks[first].repeat(lengths)
+        decay = Decay(between(np.roll(now, 1), now), None, None)
+        if leave is not None:
+            decay = Decay(decay.step, between(ticks[leave], origin), between(origin, now))
+    numbers = np.arange(len(first), dtype=np.int32).repeat(lengths)
+    steps = Steps(enter, leave, begins, numbers, decay)
+    steps = jax.tree.map(lambda a: a.reshape(scans, width, sizes.LANE), steps)
+    rounds = (longest // sizes.LANE + 1).bit_length()
+    return Plan(steps, first, start[first], step_of_row, rounds, bool(whole))
+
+
+def anchored_steps(plan: Plan, table: Rows) -> Steps:
+    """The steps, with each block anchored at a sound row that counts.
+
+    That is the block's first row, which all its windows hold. If that is a gap, it is the nearest
+    good row before it in the same window, or else the next one after it.
+    """
+    xp, good = namespace(table.X), table.is_sound(with_targets=True)
+    good = good if table.weights is None else good & (table.weights > 0)
+    rank = good.cumsum(dtype=np.int32)
+    before, after = (xp.searchsorted(rank, rank[plan.heads] + extra) for extra in (0, 1))
+    inside = (rank[plan.heads] > 0) & (before >= plan.oldest)
+    anchors = xp.where(inside, before, xp.minimum(after, len(rank) - 1)).astype(np.int32)
+    return plan.steps._replace(anchor=anchors[plan.steps.anchor])

@@ -1,0 +1,110 @@
+"""Problems whose rows are runs of one NumPy table: groups, or windows.
+
+A run is gathered with others of about its length, and padded with rows of weight 0. The tile is
+then a dense batch like any other, with every method and covariance.
+"""
+
+import functools
+from collections.abc import Iterator
+from typing import NamedTuple
+
+import jax
+import numpy as np
+
+from .._kernels import sizes
+from .._runners.buffers import Buffers
+from .._runners.host import cut, padded_rows
+from .._runners.picking import pick
+from .._runners.runner import Piece, Work
+from .._stages.rows import Rows
+from .._stages.spec import Spec
+from .dense import Dense
+
+
+class Runs(NamedTuple):
+    """A source for the host. Problem i has the rows `order[start[i]:stop[i]]` of the table."""
+
+    table: Rows  # with no batch, at least one row, and contiguous arrays
+    spec: Spec  # with one axis, of the runs
+    start: np.ndarray
+    stop: np.ndarray
+    order: np.ndarray | None = None
+    clock: tuple[np.ndarray, float] | None = None  # as in `plan`, with ages from each run's end
+
+    @property
+    def batch(self) -> tuple[int, ...]:
+        return self.start.shape
+
+    def saving(self) -> float:
+        if self.table.X.shape[-1] > sizes.COMPILED_COLUMNS:
+            return 0
+        return int((self.stop - self.start).sum()) * self.table.row_bytes * sizes.GATHER_WEIGHT
+
+    def is_one_tile(self, work: Work) -> bool:
+        return False
+
+    def pieces(self, chosen: np.ndarray | None, work: Work, large: bool) -> Iterator[Piece]:
+        runs = np.arange(len(self.start)) if chosen is None else chosen
+        least = self.table.X.shape[-1] + 1  # So that no tile is wide, and all factors are square.
+        for height, members in buckets((self.stop - self.start)[runs], least):
+            rows = padded_rows(height, sizes.GATHERED_ROW_STEPS) if large else height
+            most = sizes.TILE_BYTES // self._blank(rows).problem_bytes(work)
+            fills = large and (most > 1 or work.cost == np.inf)
+            for tile in cut(runs[members], len(self.start), most, work, fills):
+                yield Piece(
+                    *tile, functools.partial(self._load, tile, rows if tile.compiles else height)
+                )
+
+    def _blank(self, rows: int) -> Dense:
+        """One problem with so many rows, for its size."""
+        X, Y = (np.broadcast_to(a[0], (rows, a.shape[1])) for a in (self.table.X, self.table.Y))
+        return Dense(Rows(X, Y, None, self.table.dtype), jax.tree.map(lambda a: a[0], self.spec))
+
+    def _load(self, tile: Piece, height: int, buffers: Buffers) -> Dense:
+        last = self.stop[tile.picked, None] - 1
+        position = self.start[tile.picked, None] + np.arange(height)
+        present = position <= last
+        np.minimum(position, last, out=position)  # Padding repeats a row that is in the cache.
+        index = position if self.order is None else self.order.take(position, mode="clip")
+
+        def take(name: str) -> np.ndarray | None:
+            if (a := getattr(self.table, name)) is None:
+                return None
+            return a.take(index, 0, buffers.get(name, index.shape + a.shape[1:], a.dtype), "clip")
+
+        weights = present if (own := take("weights")) is None else np.where(present, own, 0)
+        if self.clock is not None:
+            ticks, rate = self.clock
+            decayed = weights * np.exp2(-rate * (ticks[last] - ticks[position]))
+            # A weight that underflows must still count as a row.
+            weights = np.where(
+                weights > 0, np.maximum(decayed, np.finfo(self.table.dtype).tiny), weights
+            )
+        rows = self.table.replace(
+            X=take("X"), Y=take("Y"), weights=weights, clusters=take("clusters")
+        )
+        if rows.clusters is not None and max(rows.cluster_bounds) > height:
+            bounds = (height,) * len(rows.cluster_bounds)
+            rows = rows.replace(clusters=_renumber(rows.clusters), cluster_bounds=bounds)
+        return Dense(rows, pick(self.spec, self.batch, tile.picked), in_place=tile.compiles)
+
+
+def buckets(lengths: np.ndarray, least: int) -> Iterator[tuple[int, np.ndarray]]:
+    """Row counts, each with the runs to pad to it: few, yet with little padding."""
+    waiting = np.argsort(-lengths, kind="stable")
+    while len(waiting):
+        own = lengths[waiting]
+        rows = max(int(own[0]), least)
+        wasteful = (rows - np.maximum(own, least)).cumsum() > own.cumsum() // 8 + sizes.FREE_PADDING
+        count = wasteful.argmax() if wasteful.any() else len(own)
+        yield rows, np.sort(waiting[:count])
+        waiting = waiting[count:]
+
+
+def _renumber(codes: np.ndarray) -> np.ndarray:
+    """Number the distinct codes `[runs, rows, ways]` from 0 within each run."""
+    order = codes.argsort(1)
+    ordered = np.take_along_axis(codes, order, 1)
+    ranks = (np.diff(ordered, axis=1, prepend=ordered[:, :1]) != 0).cumsum(1, dtype=np.int32)
+    np.put_along_axis(codes, order, ranks, 1)
+    return codes

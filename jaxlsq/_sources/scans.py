@@ -1,0 +1,197 @@
+"""The sums of every window of a table, in a constant time each and without a subtraction.
+
+Rows are cut into blocks such that a window is a prefix of its own block and a suffix of the one
+before. At each step one row enters the prefix and one is about to leave the suffix, so a window's
+sums are those of the rows that have entered since its block began, plus those of the rows that will
+leave before its block ends: one scan forwards and one backwards. `plan` has a picture.
+
+A scan runs in many short lanes side by side. A first pass finds what each lane is handed by its
+neighbours, so that scans are independent, and no running sum is long.
+"""
+
+import functools
+from typing import NamedTuple
+
+import jax
+import numpy as np
+
+from .._kernels import sizes
+from .._kernels.arrays import Array, constant, finite, namespace, nonzero, only
+from .._kernels.loops import fold, scan
+from .._runners.passes import map_stacked
+from .._stages.packed import Packed, Terms, columns, count, fade, gather, multiply
+from .._stages.rows import Rows
+from .._stages.spec import Spec
+from .plan import Decay, Steps
+
+
+class Handover(NamedTuple):
+    """The sums `[scans, count, lanes]` that enter each lane from either end."""
+
+    prefix: Packed
+    suffix: Array | None
+
+
+class Lanes(NamedTuple):
+    """`Steps` with the rows in place of their numbers, as `[..., LANE, lanes]`."""
+
+    enter: Rows
+    leave: Rows | None
+    head: Array
+    anchor: Rows | None  # None without an intercept
+    decay: Decay | None
+    handed: Handover | None  # None if the scan holds whole blocks, in which nothing decays
+
+    @classmethod
+    def of(cls, table: Rows, spec: Spec, steps: Steps, handed: Handover | None) -> "Lanes":
+        enter, leave, head, anchor, decay = jax.tree.map(lambda a: a.mT.copy(), steps)
+        leaving = None if leave is None else gather(table, leave)
+        anchors = gather(table.replace(weights=None), anchor) if spec.intercept else None
+        return cls(gather(table, enter), leaving, head, anchors, decay, handed)
+
+
+def hand_over(table: Rows, spec: Spec, steps: Steps, rounds: int) -> Handover:
+    """The first pass. No block may span more than `2**rounds` lanes."""
+    xp, scans = namespace(table.X), len(steps.enter)
+    moving = spec.intercept and steps.leave is None
+
+    def by_lane(a: Array) -> Array:
+        return xp.moveaxis(a, 0, -2).reshape(*a.shape[1:-1], -1)
+
+    def by_scan(a: Array) -> Array:
+        return xp.moveaxis(a.reshape(len(a), scans, -1), 1, 0)
+
+    whole = ~steps.head.any(-1).ravel()
+    totals = map_stacked(functools.partial(_prefix_total, table, spec, moving), steps)
+    decay = None if steps.decay is None else steps.decay.step.prod(-1).ravel()
+    prefix = _accumulate(jax.tree.map(by_lane, totals), whole, decay, rounds, moving=moving)
+    if steps.leave is None:
+        return Handover(jax.tree.map(by_scan, prefix), None)
+    totals = map_stacked(functools.partial(_suffix_total, table, spec), steps)
+    backwards = jax.tree.map(lambda a: by_lane(a)[:, ::-1], totals)
+    suffix = _accumulate(backwards, whole[::-1], None, rounds).totals[:, ::-1]
+    return Handover(jax.tree.map(by_scan, prefix), by_scan(suffix))
+
+
+def _anchors(table: Rows, spec: Spec, index: Array) -> Array:
+    z = finite(constant(columns(gather(table, index))))
+    return z if spec.intercept else namespace(z).zeros_like(z)
+
+
+def _before_head(head: Array) -> Array:
+    """Whether each step `[lanes, LANE]` comes before the first head of its lane."""
+    position = np.arange(sizes.LANE, dtype=np.int32)[None]
+    return position < namespace(head).where(head, position, sizes.LANE).min(-1, keepdims=True)
+
+
+def _from_last_head(head: Array) -> Array:
+    """Whether no head follows each step `[lanes, LANE]` in its lane."""
+    position = np.arange(sizes.LANE, dtype=np.int32)[None]
+    return position >= namespace(head).where(head, position, 0).max(-1, keepdims=True)
+
+
+def _terms(rows: Rows, spec: Spec, decay: Array | None = None) -> Terms:
+    terms = Terms.of(rows, likelihood=spec.likelihood)
+    return terms if decay is None else terms._replace(w=terms.w * decay)
+
+
+def _prefix_total(table: Rows, spec: Spec, moving: bool, steps: Steps) -> Packed:
+    """The sums of the rows that enter each lane from its last head on."""
+    xp, later = namespace(table.X), None
+    if steps.decay is not None:
+        later = xp.pad(steps.decay.step[:, :0:-1], ((0, 0), (1, 0)), constant_values=1)
+        later = later.cumprod(1)[:, ::-1]
+    terms = _terms(gather(table, only(_from_last_head(steps.head), steps.enter, -1)), spec, later)
+    return terms.sum(
+        _mean(constant(terms)) if moving else _anchors(table, spec, steps.anchor[:, -1])
+    )
+
+
+def _suffix_total(table: Rows, spec: Spec, steps: Steps) -> Packed:
+    """The sums of the rows that leave each lane before its first head."""
+    assert steps.leave is not None
+    rows = gather(table, only(_before_head(steps.head), steps.leave, -1))
+    terms = _terms(rows, spec, steps.decay and steps.decay.leaving)
+    return terms.sum(_anchors(table, spec, steps.anchor[:, 0]))
+
+
+def _mean(terms: Terms) -> Array:
+    """Each lane's weighted mean, exact for a constant column."""
+    heaviest = namespace(terms.z).take_along_axis(terms.z, terms.w.argmax(-1)[None, :, None], -1)
+    share = terms.w / nonzero(terms.w.sum(-1, keepdims=True))
+    return heaviest[..., 0] + (share[None] * (terms.z - heaviest)).sum(-1)
+
+
+def _accumulate(
+    sums: Packed, whole: Array, decay: Array | None, rounds: int, *, moving: bool = False
+) -> Packed:
+    """For each lane, the sums of those before it, back to the first that is not `whole`.
+
+    Where anchors are not `moving`, lanes of one block share theirs.
+    """
+    State = tuple[Packed, Array, Array | None]
+    xp = namespace(sums.totals)
+    lane = xp.arange(len(whole), dtype=np.int32)
+
+    def double(state: State, distance: Array) -> State:
+        own, whole, decay = state
+        far, far_whole, far_decay = jax.tree.map(lambda a: xp.roll(a, distance, -1), state)
+        reached = whole & (lane >= distance)
+        far = far._replace(totals=xp.where(reached[None], fade(far.totals, decay), 0))
+        own = far.plus(own) if moving else own._replace(totals=far.totals + own.totals)
+        return own, reached & far_whole, None if decay is None else decay * far_decay
+
+    sums, _, _ = fold(double, (sums, whole, decay), 1 << xp.arange(rounds, dtype=np.int32))
+    # The first step of all is a head, so what rolls round to the first lane is never used.
+    handed = jax.tree.map(lambda a: xp.roll(a, 1, -1), sums)
+    return handed._replace(totals=xp.where((lane > 0)[None], handed.totals, 0))
+
+
+def window_sums(lanes: Lanes, spec: Spec) -> Packed:
+    """The sums `[count, lanes, LANE]` of the window at each step of one scan."""
+    xp, head, decay, handed = namespace(lanes.head), lanes.head, lanes.decay, lanes.handed
+    early, late = _before_head(head.T).T, _from_last_head(head.T).T
+    p, dtype = lanes.enter.X.shape[-1], lanes.enter.dtype
+    if lanes.anchor is None:
+        anchor = xp.zeros((p + 1, *head.shape), dtype)
+    else:
+        anchor = finite(constant(columns(lanes.anchor)))
+    nothing = xp.zeros((count(p), head.shape[-1]), dtype)
+    prefix, suffix = handed or Handover(Packed(nothing, anchor[:, 0]), nothing)
+    if spec.intercept and lanes.leave is None:
+        # A window that never ends would leave its first row far behind, so it follows its mean.
+        follows = early & (prefix.weight > 0)[None]
+        anchor = xp.where(follows[None], prefix.anchor[:, None], anchor)
+        prefix = prefix.about(anchor[:, 0])
+
+    def backwards(total: Array, step: tuple[Array, Array, Array | None]) -> tuple[Array, Array]:
+        factors, head, decay = step
+        total = total + multiply(factors)
+        return only(~head[None], total, 0), fade(total, decay)
+
+    def forwards(total: Array, step: tuple[Array, ...]) -> tuple[Array, Array]:
+        factors, head, decay, older = step
+        total = only(~head[None], fade(total, decay), 0) + multiply(factors)
+        return total, total if older is None else total + older
+
+    def factors(rows: Rows, decay: Array | None = None) -> Array:
+        return _terms(rows, spec, decay).factors(anchor).swapaxes(0, 1)
+
+    older = None
+    if lanes.leave is not None and suffix is not None:
+        leaving = factors(lanes.leave, decay and decay.leaving), head, decay and decay.block
+        left, older = scan(backwards, suffix, leaving, reverse=True)
+    entering = factors(lanes.enter), head, decay and decay.step, older
+    entered, windows = scan(forwards, prefix.totals, entering)
+    if handed is None:  # What the lanes hand on is what their scans ended with.
+        whole, rounds = early[-1], (head.shape[-1] // sizes.BLOCKS_IN_SCAN + 1).bit_length()
+        before = _accumulate(Packed(entered, prefix.anchor), whole, None, rounds).totals
+        after = _accumulate(Packed(left[:, ::-1], prefix.anchor), whole[::-1], None, rounds).totals
+        windows = windows + xp.where(early[:, None], before[None], 0)
+        windows = windows + xp.where(late[:, None], after[None, :, ::-1], 0)
+    return Packed(windows.transpose(1, 2, 0), anchor.mT)
+
+
+def in_step_order(sums: Packed) -> Packed:
+    """From the `window_sums` of several scans, stacked, to `[count, steps]`."""
+    return jax.tree.map(lambda a: a.swapaxes(0, 1).reshape(a.shape[1], -1), sums)

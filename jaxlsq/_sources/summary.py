@@ -1,0 +1,38 @@
+"""Problems known only by the triangles of their rows, which cannot be read again."""
+
+import math
+from typing import NamedTuple
+
+from .._kernels.arrays import Array
+from .._runners.runner import Work
+from .._stages import triangles
+from .._stages.scaling import Scaling
+from .._stages.spec import Spec
+
+
+class Summarised(NamedTuple):
+    """A source with one target for each problem. It is small, and so always one tile."""
+
+    triangles: triangles.Triangle
+    spec: Spec
+
+    has_moments = False  # type: ignore[misc]
+    rereads = False  # type: ignore[misc]
+    is_wide = False  # type: ignore[misc]
+    targets = 1  # type: ignore[misc]
+
+    @property
+    def batch(self) -> tuple[int, ...]:
+        return self.triangles.nobs.shape
+
+    def triangle(self) -> tuple[Array, Scaling]:
+        return triangles.scaled(self.triangles, self.spec)
+
+    def tile_size(self, work: Work) -> int:
+        return math.prod(self.batch)
+
+    def saving(self) -> float:
+        return 0
+
+    def is_one_tile(self, work: Work) -> bool:
+        return True

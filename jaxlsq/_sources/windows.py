@@ -1,0 +1,153 @@
+"""Every window of one table, as a source for either runner."""
+
+import dataclasses
+import functools
+import math
+from collections.abc import Iterator
+from typing import ClassVar
+
+import jax
+import numpy as np
+
+from .._kernels import sizes
+from .._kernels.gram import Moments
+from .._runners.buffers import Buffers
+from .._runners.passes import map_stacked
+from .._runners.picking import pick
+from .._runners.runner import Piece, Work
+from .._stages import packed
+from .._stages.packed import Packed
+from .._stages.rows import Origin, Rows
+from .._stages.spec import Spec
+from .plan import Plan, Steps, anchored_steps, plan
+from .runs import Runs
+from .scans import Handover, Lanes, hand_over, in_step_order, window_sums
+from .summed import FromTree
+from .tree import Clock, Tree
+
+
+def plan_scans(
+    start: np.ndarray,
+    clock: tuple[np.ndarray, float] | None,
+    p: int,
+    dtype: np.dtype,
+    *,
+    width: int = 1,
+    group: int = 1,
+) -> Plan:
+    """For scans of `width` times the usual lanes, whose number is a multiple of `group`."""
+    most = width * sizes.SCAN_BYTES // (packed.count(p) * sizes.LANE * dtype.itemsize)
+
+    def shape_for(count: int) -> tuple[int, int]:
+        lanes = max(min(1 << most.bit_length(), 1 << (count - 1).bit_length()), sizes.MIN_LANES)
+        return group * math.ceil(count / (lanes * group)), lanes
+
+    return plan(start, clock, dtype, shape_for)
+
+
+def all_window_sums(table: Rows, spec: Spec, plan: Plan, rounds: int) -> Packed:
+    """`[count, steps]`, inside a trace, as differentiable functions of the table."""
+    steps = anchored_steps(plan, table)
+
+    def visit(scan: tuple[Steps, Handover]) -> Packed:
+        return window_sums(Lanes.of(table, spec, *scan), spec)
+
+    return in_step_order(map_stacked(visit, (steps, hand_over(table, spec, steps, rounds))))
+
+
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass(frozen=True)
+class Scans:
+    """A tile of windows on the host: one problem for each step of some scans."""
+
+    lanes: Lanes
+    spec: Spec
+
+    has_moments: ClassVar[bool] = True
+    rereads: ClassVar[bool] = False
+    is_wide: ClassVar[bool] = False
+
+    def moments(self) -> tuple[Moments, Origin | None]:
+        sums = map_stacked(functools.partial(window_sums, spec=self.spec), self.lanes)
+        return in_step_order(sums).moments(self.spec)
+
+
+@dataclasses.dataclass(frozen=True)
+class Windows:
+    """A source for the host. The window that ends at position i holds those from `start[i]` on."""
+
+    table: Rows  # one row for each position, with one target and contiguous arrays
+    spec: Spec  # with one axis, of the problems
+    start: np.ndarray
+    order: np.ndarray | None  # the problem at each position, unless that is the position
+    clock: tuple[np.ndarray, float] | None
+
+    has_moments: ClassVar[bool] = True
+    rereads: ClassVar[bool] = False
+    is_wide: ClassVar[bool] = False
+    targets: ClassVar[int] = 1
+
+    @property
+    def batch(self) -> tuple[int, ...]:
+        return self.start.shape
+
+    def as_runs(self) -> Runs:
+        """The same problems, each with its own rows."""
+        position = np.arange(len(self.start))
+        if self.order is not None:
+            position[self.order] = np.arange(len(position))
+        return Runs(self.table, self.spec, self.start[position], position + 1, None, self.clock)
+
+    def saving(self) -> float:
+        each = packed.count(self.table.X.shape[-1]) * self.table.dtype.itemsize
+        return len(self.start) * each * sizes.WINDOW_WEIGHT
+
+    def is_one_tile(self, work: Work) -> bool:
+        return False
+
+    def pieces(self, chosen: np.ndarray | None, work: Work, large: bool) -> Iterator[Piece]:
+        """All the windows come from scans. Chosen ones come from their rows, or from the tree."""
+        return self._scanned(large) if chosen is None else self._again(chosen, work, large)
+
+    def _scanned(self, compiles: bool) -> Iterator[Piece]:
+        table, spec, tile = self.table, self.spec, sizes.SCANS_PER_TILE
+        width, group = (1, tile) if compiles else (tile, 1)
+        found = plan_scans(
+            self.start, self.clock, table.X.shape[-1], table.dtype, width=width, group=group
+        )
+        steps = anchored_steps(found, table)
+        handed = None if found.whole else hand_over(table, spec, steps, found.rounds)
+        size = steps.enter[:group].size
+        edges = found.step_of_row.searchsorted(
+            np.arange(len(steps.enter) // group + 1, dtype=np.int32) * size
+        )
+
+        def load(number: int, buffers: Buffers) -> Scans:
+            own = jax.tree.map(lambda a: a[number * group : (number + 1) * group], (steps, handed))
+            position = np.maximum(own[0].enter.ravel(), 0)
+            problems = position if self.order is None else self.order[position]
+            return Scans(Lanes.of(table, spec, *own), pick(spec, self.batch, problems))
+
+        for number, (first, stop) in enumerate(zip(edges[:-1], edges[1:], strict=True)):
+            if first < stop:
+                into = slice(first, stop) if self.order is None else self.order[first:stop]
+                kept = found.step_of_row[first:stop] - number * size
+                if kept[-1] - kept[0] == stop - first - 1:
+                    kept = slice(kept[0], kept[-1] + 1)
+                yield Piece(into, kept, into, compiles, functools.partial(load, number))
+
+    def _again(self, chosen: np.ndarray, work: Work, large: bool) -> Iterator[Piece]:
+        runs = self.as_runs()
+        lengths = (runs.stop - runs.start)[chosen]
+        is_short = lengths <= max(sizes.SHORT_WINDOW, sizes.GATHERED_ROWS // len(chosen))
+        gathered = int(lengths[is_short].sum()) * self.table.row_bytes * sizes.GATHER_WEIGHT
+        yield from runs.pieces(chosen[is_short], work, large and gathered > sizes.MODEST_BYTES)
+        if not len(long := chosen[~is_short]):
+            return
+        tree = Tree.blank(self.table, None, self.clock and Clock.of(self.clock, self.table.dtype))
+        source = FromTree(
+            tree.grown(runs.start[long], runs.stop[long]), self.spec, runs.start, runs.stop
+        )
+        for first in range(0, len(long), sizes.HOST_TREE_TILE):
+            some = long[first : first + sizes.HOST_TREE_TILE]
+            yield Piece(some, slice(None), some, False, lambda _, some=some: source.part(some))

@@ -1,0 +1,1 @@
+"""Pure functions of arrays: passes over one tile of rows, and algebra on what the passes give."""

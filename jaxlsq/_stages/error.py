@@ -1,0 +1,161 @@
+"""How wrong the normal equations may be, and so which rung each problem needs next.
+
+Scale the columns, as they were summed, to unit length. Write G for their centred Gram matrix, z for
+their coefficients and r for the residual. Rounding in the sums and in Cholesky amounts to solving
+
+    (G + E) ẑ = Xᵀy + e,    with |Eᵢⱼ| ≲ γ·eps and |eᵢ| ≲ γ·eps·‖y‖,
+
+where γ is GRAM_ERROR. So ẑ − z = G⁻¹(e − E z). If the entries of E vary in sign, each entry of
+e − E z is about γ·eps·m at most, for the magnitude m = ‖z‖ + ‖y‖. That gives
+
+    (1)  ‖ẑ − z‖   ≈ γ·eps·m·‖G⁻¹‖_F        ≤ γ·eps·m·(λ + √p)
+    (2)  |ẑⱼ − zⱼ| ≈ eps·m·‖row j of G⁻¹‖   ≤ eps·m·√(λ·G⁻¹ⱼⱼ)
+    (3)  the error in rss = yᵀy − zᵀXᵀy     ≈ eps·m²
+
+Here λ, the inflation, is trace(G⁻¹) − p + 2. For unit columns Σ(μ + 1/μ − 2) over the eigenvalues
+of G is trace(G⁻¹) − p, and no term is negative, so λ bounds the largest eigenvalue of G⁻¹.
+
+The promise allows eps·((1000 + 10κ)‖z‖ + 10κ²‖r‖), and κ² is at least the largest variance
+inflation factor. (1) is held to that. Divided by |zⱼ|, (2) is eps·m·√λ over the signal
+|zⱼ|/√G⁻¹ⱼⱼ, which is the least change in y that would erase zⱼ. That is held to a few digits.
+
+A Newton step with the same factor multiplies the error by about γ·eps·λ. Where that is under √eps,
+all that remains is the step's own rounding: eps·m in the residuals, and eps·‖r‖ in each entry of
+their gradient, which G⁻¹ magnifies. In the units of a signal, the two come to
+
+    (4)  eps·(m + √λ·‖r‖).
+"""
+
+import enum
+import math
+from typing import NamedTuple
+
+import numpy as np
+
+from .._kernels.arrays import Array, namespace
+from .._kernels.products import dot
+from .solved import Solved
+from .spec import Keep, Spec
+
+# The promise's factors on ‖z‖ and on κ²‖r‖.
+PROMISE, RESIDUAL_PROMISE = 1000, 10
+# The error of an entry of the scaled Gram matrix, in eps.
+GRAM_ERROR = 4
+# The relative error of each coefficient, and of rss, that the first rung may leave, in eps.
+FIRST_RUNG_ERROR = 2**13
+# The same for the second, whose failure costs far more: nine digits, or three in float32.
+SECOND_RUNG_ERROR = {8: 2.0**-31, 4: 2.0**-10}
+# Beyond this inflation the first rung is refined even where a large residual excuses its error.
+MAX_INFLATION = 128
+# The second rung inherits the shift, so that may not have lengthened anything by more than this.
+MAX_SHIFT_LOSS = 64
+# Rounding errors are taken to average out only over more rows than this.
+AVERAGED_ROWS = 32
+
+
+class Goal(enum.Enum):
+    """How good an answer from the normal equations has to be."""
+
+    PROMISE = enum.auto()  # as good as that of QR
+    HALF_DIGITS = enum.auto()  # within √eps, with no refinement
+    DESCENT = enum.auto()  # good enough for one step of an iteration, which mends the rest
+
+
+class Bounds(NamedTuple):
+    """The terms of the estimate, `[..., k]`, or `[..., 1]` for those of the design alone."""
+
+    inflation: Array  # λ; infinite if the factor failed or the rank is in doubt
+    peak_vif: Array  # κ² is at least this
+    shift_loss: Array | None  # the largest ratio of a column's summed square to its centred one
+    magnitude: Array  # m; NaN if y is out of range
+    scaled_coef: Array  # ‖z‖, for the centred columns at unit length
+    least_signal: Array  # the least |zⱼ|/√G⁻¹ⱼⱼ
+    intercept_spread: Array | None  # how far the intercept moves for a unit change in y
+    intercept_terms: Array | None  # the size of the terms whose difference is the intercept
+    total: Array  # the length of y, centred if there is an intercept
+
+
+def in_range(squares: Array, largest: Array | None = None) -> Array:
+    """Whether sums of squares are clear of overflow, and of the digits lost near underflow."""
+    info = np.finfo(squares.dtype)
+    largest = squares if largest is None else largest
+    return (squares > info.tiny / info.eps**2) & (largest < info.max * info.eps**2)
+
+
+def is_refinable(inflation: Array) -> Array:
+    """Whether the factor has half its digits, so that one Newton step gives them all."""
+    return inflation <= 1 / (GRAM_ERROR * math.sqrt(np.finfo(inflation.dtype).eps))
+
+
+def allowance(share: float, scaled_coef: Array, kappa_squared: Array, residual: Array) -> Array:
+    """The error in z that is allowed, in eps, with `share` in place of the promise's 1000."""
+    return share * scaled_coef + RESIDUAL_PROMISE * kappa_squared * residual
+
+
+def judge(solved: Solved, bounds: Bounds, spec: Spec, goal: Goal) -> Array:
+    """`[..., k]`: the rung that each answer of the first needs, or 0 if it is good enough."""
+    xp, residual = namespace(solved.coef), solved.residual
+    usable = is_refinable(bounds.inflation) & xp.isfinite(bounds.magnitude)
+    if goal is Goal.DESCENT:
+        return _next_rung(usable, usable)
+
+    error = bounds.magnitude * (GRAM_ERROR * (bounds.inflation + math.sqrt(solved.coef.shape[-1])))
+    terms = bounds.scaled_coef, bounds.peak_vif, residual
+    if goal is Goal.HALF_DIGITS:
+        done = usable = usable & (error <= allowance(spec.eps**-0.5, *terms))
+    else:
+        # γ bounds an entry's error. Half of it is usual, and (1) adds up many entries.
+        done = (error <= 2 * allowance(PROMISE, *terms)) & (bounds.inflation <= MAX_INFLATION)
+        # Digits of a coefficient far below its standard error are not worth a second pass.
+        scatter = residual / xp.sqrt(solved.factor.nobs.astype(residual.dtype))
+        noise = xp.sqrt(bounds.inflation) * bounds.magnitude
+        done = done & (noise <= FIRST_RUNG_ERROR * xp.maximum(bounds.least_signal, scatter))
+        if spec.intercept:
+            signal, extra = _intercept_signal(solved, bounds)
+            done = done & (noise + extra <= FIRST_RUNG_ERROR * xp.maximum(signal, scatter))
+    if spec.keep > Keep.COEF:
+        done = done & (bounds.magnitude <= math.sqrt(FIRST_RUNG_ERROR) * residual)
+    return _next_rung(usable, done)
+
+
+def _next_rung(usable: Array, done: Array) -> Array:
+    xp = namespace(usable)
+    return xp.where(usable, xp.where(done, np.int8(0), np.int8(2)), np.int8(3))
+
+
+def judge_step(solved: Solved, bounds: Bounds, spec: Spec) -> Array:
+    """`[..., k]`: whether the answer after a Newton step is good enough, by (4)."""
+    xp, factor, residual = namespace(solved.coef), solved.factor, solved.residual
+    tolerance = SECOND_RUNG_ERROR[residual.dtype.itemsize] / spec.eps
+    erasable = spec.eps * bounds.magnitude
+
+    def is_known(signal: Array, error: Array, floor: Array = erasable) -> Array:
+        """A number that the rounding of y alone could erase has no digits to find."""
+        return (error <= tolerance * signal) | (signal <= floor)
+
+    done = bounds.magnitude <= MAX_SHIFT_LOSS * (bounds.scaled_coef + residual)
+    if bounds.shift_loss is not None:
+        done = done & (bounds.shift_loss <= MAX_SHIFT_LOSS)
+
+    # Among many well-conditioned columns some coefficient is always small. There the rounding of
+    # each residual averages out, and digits far below the standard error are not worth a QR.
+    rows, benign = factor.nobs.astype(residual.dtype), bounds.inflation <= MAX_INFLATION
+    noise = bounds.magnitude + xp.sqrt(bounds.inflation) * residual
+    noise = noise * xp.where(benign, xp.sqrt(xp.minimum(AVERAGED_ROWS / rows, 1)), 1)
+    negligible = xp.where(benign, tolerance * residual / xp.sqrt(rows), 0)
+
+    assert factor.root is not None
+    signals = abs(solved.coef) / xp.sqrt(dot(factor.root, factor.root))
+    known = is_known(signals, noise[..., None], erasable[..., None]).all(-1)
+    done = done & (known | (noise <= negligible))
+    if spec.intercept:
+        signal, extra = _intercept_signal(solved, bounds)
+        done = done & (is_known(signal, noise + extra) | (noise + extra <= negligible))
+    return done & is_known(residual, bounds.magnitude) if spec.keep > Keep.COEF else done
+
+
+def _intercept_signal(solved: Solved, bounds: Bounds) -> tuple[Array, Array]:
+    """The intercept's signal, and in the same units the size of the terms that cancel in it."""
+    spread, terms = bounds.intercept_spread, bounds.intercept_terms
+    assert solved.intercept is not None and spread is not None and terms is not None
+    return abs(solved.intercept) / spread, terms / spread

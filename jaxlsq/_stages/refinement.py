@@ -1,0 +1,122 @@
+"""Refinement of a QR solution, from residuals in doubled precision."""
+
+from collections.abc import Callable
+from typing import NamedTuple
+
+import numpy as np
+
+from .._kernels.arrays import Array, namespace, nonzero
+from .._kernels.doubled import Doubled
+from .._kernels.loops import while_loop
+from .._kernels.products import dot, matvec, vecmat
+from .._status import Status
+from .newton import rss_after_step
+from .rows import Rows
+from .scaling import Scaling
+from .solved import Solved
+from .spec import Spec
+
+# Even at the rank cutoff each step gains about a digit.
+MAX_STEPS = 16
+# A step multiplies the error in the fitted values by at most this many times κ·eps.
+CONTRACTION = 8
+
+
+class ExactGradient(NamedTuple):
+    """Sums over the residuals `r = y − intercept − X·coef` of the scaled rows."""
+
+    x: Doubled  # [..., k, p]: Xᵀ W r
+    balance: Doubled  # [..., k]: Σ w r
+    squares: Doubled  # [..., k]: Σ w r²
+
+    @classmethod
+    def of(cls, rows: Rows, scaling: Scaling, coef: Doubled, intercept: Doubled) -> "ExactGradient":
+        scaled = scaling.scale(rows)
+        X, w = scaled.X[..., None, :, :], scaled.weights
+        r = coef.at(..., None, slice(None)).times(-X).sum(-1).plus(Doubled.of(scaled.Y.mT))
+        r = r.plus(Doubled(-intercept.hi, -intercept.lo).at(..., None)).normalised()
+        weighted = r if w is None else r.times(w[..., None, :])
+        squares = Doubled.of(weighted.hi * r.hi)
+        return cls(weighted.at(..., None).times(X).sum(-2), weighted.sum(-1), squares.sum(-1))
+
+    def merged(self) -> "ExactGradient":
+        """That of all the rows, from those of blocks along the first axis."""
+        return ExactGradient(*(part.sum(0) for part in self))
+
+
+class _State(NamedTuple):
+    steps: Array
+    coef: Doubled  # [..., k, p]
+    intercept: Doubled  # [..., k]
+    rss: Array  # [..., k]
+    last: Array  # [..., k]: how far the last step moved the fitted values
+    active: Array  # [..., k]
+
+
+def refine(
+    gradient_at: Callable[[Doubled, Doubled], ExactGradient],
+    solved: Solved,
+    total: Array,
+    scaling: Scaling,
+    spec: Spec,
+    slack: float,
+) -> Solved:
+    """Iterate `coef += G⁺ Xᵀ W r` until each parameter is within `slack` eps.
+
+    G⁺ comes from the QR factor, and all else is in doubled precision. The factor is exact for a
+    matrix within eps of X, so the error in the fitted values shrinks by κ·eps a step, not κ²·eps.
+    Holding `coef` doubled keeps its rounding from feeding that error.
+    """
+    xp, factor, eps = namespace(solved.coef), solved.factor, spec.eps
+    root, centre, ridge = factor.root, factor.centre, scaling.penalty(spec)
+    assert root is not None and factor.cond is not None
+    spread = xp.sqrt(dot(root, root))  # how far each coefficient can move for a unit of fit
+    # Scaled columns hold entries under 2, which bounds their lengths, and so κ.
+    kappa = 2 * xp.sqrt(factor.nobs.astype(root.dtype) + 1) * xp.sqrt(dot(spread, spread))
+    kappa = xp.minimum(kappa, factor.cond * root.shape[-2] ** 0.5)
+    contraction = xp.minimum(CONTRACTION * eps * kappa, 1)
+    if centre is not None:
+        mean, sqrt_weight = centre.shift + centre.offset, nonzero(centre.sqrt_weight)
+        leverage = vecmat(mean, root)
+        intercept_spread = xp.sqrt(dot(leverage, leverage)) + 1 / sqrt_weight
+
+    def step(state: _State) -> _State:
+        g, balance, squares = gradient_at(state.coef, state.intercept)
+        if ridge is not None:
+            g = g.plus(state.coef.times(-ridge[..., None, :]))
+        rise: Array | float = 0.0
+        if centre is not None:
+            for part in (centre.shift, centre.offset):
+                g = g.plus(balance.at(..., None).times(-part))
+            rise = balance.rounded() / sqrt_weight
+        whitened = vecmat(g.rounded(), root)
+        gain = dot(whitened, whitened) + rise * rise
+        moved = xp.sqrt(gain)
+        take = state.active & (moved < state.last)
+
+        change = xp.where(take[..., None], matvec(root, whitened), 0)
+        coef, intercept = state.coef.plus(Doubled.of(change)).normalised(), state.intercept
+        left = contraction * moved
+        settled = (left[..., None] * spread <= slack * eps * abs(coef.hi)).all(-1)
+        if centre is not None:
+            intercept = intercept.plus(Doubled.of(xp.where(take, rise / sqrt_weight, 0)))
+            intercept = intercept.plus(Doubled.of(change).times(-mean).sum(-1)).normalised()
+            settled = settled & (left * intercept_spread <= slack * eps * abs(intercept.hi))
+        # A coefficient that is exactly zero has no relative error to meet.
+        settled = settled | (left <= eps**2 * total)
+        rss = rss_after_step(squares.rounded(), gain, state.coef.hi, change, ridge)
+        rss = xp.where(take, rss, state.rss)
+        return _State(state.steps + 1, coef, intercept, rss, moved, take & ~settled)
+
+    rss = solved.rss
+    start = _State(
+        steps=xp.zeros((), np.int32),
+        coef=Doubled.of(solved.coef),
+        intercept=Doubled.of(xp.zeros_like(rss) if solved.intercept is None else solved.intercept),
+        rss=rss,
+        last=xp.full_like(rss, np.inf),
+        active=xp.broadcast_to(scaling.status < Status.TOO_FEW_ROWS.value, rss.shape),
+    )
+    end = while_loop(lambda state: (state.steps < MAX_STEPS) & state.active.any(), step, start)
+    refined = solved._replace(coef=end.coef.hi, intercept=end.intercept.hi if centre else None)
+    return refined.with_residual(xp.sqrt(end.rss), total)

@@ -1,0 +1,157 @@
+"""Bring a problem to units in which nothing overflows, and its solution back.
+
+All scales are powers of two, so the scaled problem is exactly the user's.
+"""
+
+from typing import NamedTuple
+
+import jax
+import numpy as np
+
+from .._kernels.arrays import Array, finite, namespace, only
+from .._kernels.doubled import exponent, times_power_of_two
+from .._kernels.products import by_columns
+from .._kernels.reductions import add_blocks
+from .._status import Status
+from .rows import Origin, Rows
+from .solved import Centre, Solved, status_where
+from .spec import Spec
+
+
+class Extremes(NamedTuple):
+    """How far each column goes below and above zero in the rows that count; inf if it is bad."""
+
+    below: Origin
+    above: Origin
+    heaviest: Array  # [...]: the largest weight
+    nobs: Array
+    log_weights: Array | None
+
+    @classmethod
+    def of(cls, rows: Rows, *, signed: bool, likelihood: bool) -> "Extremes":
+        """Unless they are `signed`, the larger of the two sides stands for both."""
+        xp, w = namespace(rows.X), rows.row_weights()
+
+        def sides(columns: Array) -> list[Array]:
+            columns = by_columns(columns.astype(rows.dtype, copy=False))
+            marked = only(~xp.isnan(columns), columns, np.inf)
+            counts = True if w is None else w[..., None] != 0
+            if signed:
+                return [only(counts, side, -np.inf).max(-2) for side in (-marked, marked)]
+            return [only(counts, abs(marked), -np.inf).max(-2)] * 2
+
+        below, above = map(Origin, sides(rows.X), sides(rows.Y))
+        if w is None:
+            heaviest = xp.ones(rows.X.shape[:-2], rows.dtype)
+        else:
+            heaviest = only(~xp.isnan(w), w, np.inf).max(-1)
+        return cls(below, above, heaviest, *rows.tally(w, likelihood=likelihood))
+
+    def merged(self) -> "Extremes":
+        """Those of all the rows, from those of blocks along the first axis."""
+        largest = jax.tree.map(lambda a: a.max(0), self[:3])
+        return Extremes(*largest, *jax.tree.map(add_blocks, self[3:]))
+
+
+class Scaling(NamedTuple):
+    """The exponents that X, Y and √weights are divided by, and what the search for them found."""
+
+    x: Array  # [..., p]
+    y: Array  # [..., k]
+    w: Array  # [...]
+    origin: Origin | None  # near the scaled means, and equal to a constant column
+    nobs: Array  # [...]
+    log_weights: Array | None  # [...]
+    status: Array  # [..., k]: the verdict on the data
+
+    @classmethod
+    def of(
+        cls,
+        size: Origin,
+        w: Array,
+        invalid: Array,
+        nobs: Array,
+        log_weights: Array | None,
+        spec: Spec,
+    ) -> "Scaling":
+        """For columns whose entries are up to `size`, and `invalid` data `[..., k]`."""
+        xp, x_size = namespace(w), size.x
+        if spec.ridge is not None:
+            penalty_row = times_power_of_two(finite(xp.sqrt(spec.ridge)), -w[..., None])
+            x_size, invalid = xp.maximum(x_size, penalty_row), invalid | spec.bad_ridge()[..., None]
+        status = status_where(
+            (spec.too_few(nobs)[..., None], Status.TOO_FEW_ROWS), (invalid, Status.INVALID_DATA)
+        )
+        x, y = exponent(finite(x_size)), exponent(finite(size.y))
+        return cls(x, y, w, None, nobs, log_weights, status)
+
+    @classmethod
+    def of_extremes(cls, found: Extremes, spec: Spec) -> "Scaling":
+        xp = namespace(found.heaviest)
+        sides = zip(found.below, found.above, strict=True)
+        size = Origin(*(xp.maximum(xp.maximum(below, above), 0) for below, above in sides))
+        invalid = (xp.isinf(size.x).any(-1) | xp.isinf(found.heaviest))[..., None]
+        w = exponent(finite(found.heaviest)) >> 1
+        return cls.of(size, w, invalid | xp.isinf(size.y), found.nobs, found.log_weights, spec)
+
+    def about(self, scaled_means: Origin, found: Extremes) -> "Scaling":
+        """With an origin at the means, kept within each column's range against their rounding."""
+        xp = namespace(self.x)
+
+        def within(mean: Array, below: Array, above: Array, power: Array) -> Array:
+            low, high = (times_power_of_two(finite(bound), -power) for bound in (-below, above))
+            return xp.minimum(xp.maximum(mean, low), high)
+
+        origin = map(within, scaled_means, found.below, found.above, (self.x, self.y))
+        return self._replace(origin=Origin(*origin))
+
+    def scale(self, rows: Rows) -> Rows:
+        """The scaled rows: finite everywhere, with dropped rows at weight zero."""
+        X, Y, w = rows.counted()
+        X = times_power_of_two(finite(by_columns(X)), -self.x[..., None, :])
+        Y = times_power_of_two(finite(by_columns(Y)), -self.y[..., None, :])
+        if w is not None:
+            w = times_power_of_two(finite(w), -2 * self.w[..., None])
+        return Rows(X, Y, w, rows.dtype)
+
+    def centred(self, rows: Rows) -> tuple[Array, Array, Array | None]:
+        """The scaled X and Y, less any origin, and the scaled weights."""
+        scaled = self.scale(rows)
+        if self.origin is None:
+            return scaled.X, scaled.Y, scaled.weights
+        return scaled.counted(self.origin)
+
+    def penalty(self, spec: Spec) -> Array | None:
+        """The scaled ridge `[..., p]`."""
+        if spec.ridge is None:
+            return None
+        return times_power_of_two(abs(finite(spec.ridge)), -2 * (self.x + self.w[..., None]))
+
+    def unscale_coef(self, coef: Array) -> Array:
+        return times_power_of_two(coef, self.y[..., None] - self.x[..., None, :])
+
+    def unscale(self, solved: Solved) -> Solved:
+        """The solution in the user's units, with the verdict on the data."""
+
+        def up(value: Array | None, power: Array) -> Array | None:
+            return None if value is None else times_power_of_two(value, power)
+
+        x, w, factor = self.x[..., None, :], self.w[..., None], solved.factor
+        centre = factor.centre and Centre(*map(times_power_of_two, factor.centre, (x, x, w)))
+        root = up(factor.root, -(x + w[..., None])[..., None])
+        coef, residual = (
+            self.unscale_coef(solved.coef),
+            times_power_of_two(solved.residual, self.y + w),
+        )
+        back = times_power_of_two(coef, x - self.y[..., None])
+        in_range = (abs(back - solved.coef) <= np.finfo(coef.dtype).eps).all(-1)
+        solved = solved._replace(
+            factor=factor._replace(root=root, centre=centre),
+            coef=coef,
+            intercept=up(solved.intercept, self.y),
+            y_mean=up(solved.y_mean, self.y),
+            residual=residual,
+            rss=residual * residual,
+        )
+        verdict = status_where((~in_range, Status.ILL_CONDITIONED))
+        return solved.with_status(namespace(coef).maximum(verdict, self.status))

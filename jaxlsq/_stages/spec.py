@@ -1,0 +1,64 @@
+"""The options of a batch of problems."""
+
+import dataclasses
+import enum
+from typing import Any
+
+import jax
+import numpy as np
+
+from .._kernels.arrays import Array
+from .rows import broadcast, static
+
+# Rounding noise in a tree QR of unit columns stays under 5 eps for any number of rows.
+DEFAULT_RCOND_IN_EPS = 32
+
+
+class Keep(enum.IntEnum):
+    """How much of a solution is wanted. Each includes the ones before."""
+
+    COEF = enum.auto()  # with the rank, condition number and status
+    FIT = enum.auto()  # the row count, the residual and the means
+    COVARIANCE = enum.auto()  # the factor and the likelihood
+
+
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass(frozen=True)
+class Spec:
+    """Minimise `Σ wᵢ(yᵢ − intercept − xᵢ·coef)² + Σ ridgeⱼ·coefⱼ²` for each column y of Y.
+
+    The arrays have the leading axes of the rows, each of the batch's length or 1. They are data,
+    so a new value compiles nothing.
+    """
+
+    min_obs: Array  # [...]
+    cutoff: Array  # [...]: singular values at or under this fraction of the largest count as zero
+    ridge: Array | None = None  # [..., p] or [..., 1]
+    penalties: Array | None = None  # [..., L]: the candidates for the ridge, on a path
+    intercept: bool = static(False)
+    keep: Keep = static(Keep.COEF)  # noqa: RUF009
+    weighted: bool = static(False)  # by the user, and not just to mark rows that pad a tile
+
+    def replace(self, **changes: Any) -> "Spec":
+        return Spec(**self.__dict__ | changes)
+
+    @property
+    def batch(self) -> tuple[int, ...]:
+        shapes = [a.shape[:-1] for a in (self.ridge, self.penalties) if a is not None]
+        return broadcast(self.min_obs.shape, *shapes)
+
+    @property
+    def likelihood(self) -> bool:
+        """Whether the logarithms of the weights are needed."""
+        return self.weighted and self.keep is Keep.COVARIANCE
+
+    @property
+    def eps(self) -> float:
+        return float(np.finfo(self.cutoff.dtype).eps)
+
+    def too_few(self, nobs: Array) -> Array:
+        return nobs < self.min_obs
+
+    def bad_ridge(self) -> Array | bool:
+        """`[...]`: whether some penalty is negative or not finite."""
+        return self.ridge is not None and ~((self.ridge >= 0) & (self.ridge < np.inf)).all(-1)

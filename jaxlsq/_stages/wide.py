@@ -1,0 +1,116 @@
+"""The first rung for more columns than rows: the n × n form of the normal equations.
+
+With A and b the weighted, centred X and y, `coef = Λ⁻¹Aᵀα` where `(AΛ⁻¹Aᵀ + I) α = b`, and α is the
+residual. Without ridge, `coef = Aᵀα` where `AAᵀα = b` is the solution of least norm.
+"""
+
+import numpy as np
+
+from .._kernels import sizes
+from .._kernels.arrays import Array, finite, join, namespace, only
+from .._kernels.factorisations import inverse_cholesky, qr, solve_upper, triangle
+from .._kernels.products import diagonal, dot, identity_like, matmul, matvec, vecmat
+from .._kernels.selection import top
+from .._status import Status
+from .error import GRAM_ERROR, PROMISE, allowance, in_range, is_refinable
+from .rank import column_scale, surely_full_rank
+from .rows import Rows, first_moments, means
+from .solved import Centre, Factor, Solved, status_where
+from .spec import Keep, Spec
+
+
+def suits(n: int, p: int, spec: Spec) -> bool:
+    """Whether the n × n form can solve this shape of problem, and is worth using."""
+    if spec.ridge is None:  # Centring or a dropped row would make AAᵀ singular.
+        return n < p and spec.keep is Keep.COEF
+    return p > max(2 * n, sizes.NARROW_RIDGE_COLUMNS)
+
+
+def row_system(A: Array, ridge: Array | None, ones: Array | None) -> Array:
+    """The matrix `[..., n, n]` that α solves. `ones` is the intercept's column at unit length."""
+    if ridge is None:
+        return matmul(A, A.mT)
+    K = matmul(A / ridge[..., None, :], A.mT)
+    if ones is not None:
+        # Centring leaves a lone eigenvalue of 1 along `ones`. Raising it does not change α.
+        K = K + diagonal(K).mean(-1)[..., None, None] * ones[..., None] * ones[..., None, :]
+    return K + identity_like(K)
+
+
+def solve_by_rows(rows: Rows, spec: Spec, *, with_root: bool) -> tuple[Solved, Array]:
+    """The solution, and `[..., k]` whether it is sure to keep the promise."""
+    X, Y, w = rows.counted()
+    xp, (n, p), ridge = namespace(X), X.shape[-2:], spec.ridge
+    nobs, log_weights = rows.tally(w, likelihood=spec.likelihood)
+    sqrt_w = xp.ones_like(X[..., 0]) if w is None else xp.sqrt(w)
+    centre = y_mean = ones = mean = None
+    if spec.intercept:
+        origin = means(*first_moments(X, Y, w))
+        X, Y = X - origin.x[..., None, :], Y - origin.y[..., None, :]
+        rest = means(*first_moments(X, Y, w))
+        X, Y = X - rest.x[..., None, :], Y - rest.y[..., None, :]
+        centre, y_mean = Centre(origin.x, rest.x, xp.sqrt(dot(sqrt_w, sqrt_w))), origin.y + rest.y
+        ones = sqrt_w / centre.sqrt_weight[..., None]
+        mean = centre.sqrt_weight[..., None] * centre.shift
+    A, b = X * sqrt_w[..., None], Y.mT * sqrt_w[..., None, :]
+
+    K = row_system(A, ridge, ones)
+    W = inverse_cholesky(K)
+    alpha = matvec(W[..., None, :, :], vecmat(b, W[..., None, :, :]))
+    metric = xp.ones_like(A[..., 0, :1]) if ridge is None else only(ridge > 0, ridge)
+    coef = vecmat(alpha, A[..., None, :, :]) / metric[..., None, :]
+
+    # The estimate of `error.py`, for K: the error in Λ^½·coef, carried to unit columns by the
+    # longest of them.
+    squares = dot(A, A, -2) + (0 if ridge is None else ridge)
+    stretch, row_squares, variance = squares / metric, diagonal(K), dot(W, W)
+    inflation = xp.maximum(dot(variance, row_squares) - n, 0) + 2
+    gain = GRAM_ERROR * xp.sqrt(n * inflation * stretch.max(-1))[..., None]
+    error = gain * xp.sqrt(dot(alpha * row_squares[..., None, :], alpha))
+    z, total = xp.sqrt(dot(coef * squares[..., None, :], coef)), xp.sqrt(dot(b, b))
+    if ridge is None:
+        residual, allowed = xp.zeros_like(z), PROMISE * z
+        root = matmul(matmul(A.mT, W), W.mT) if with_root else None
+        cond, trace = xp.full_like(inflation, np.inf), variance.sum(-1) * squares.max(-1)
+    else:
+        residual = xp.sqrt(dot(alpha, alpha))
+        root = _ridge_root(A, metric) if spec.keep is Keep.COVARIANCE else None
+        # Some combination of the n + 1 longest columns is zero but for its penalty.
+        kappa_squared = top(stretch, n + 1)[0][..., n]
+        kappa_squared = kappa_squared * xp.maximum(row_squares.max(-1) / stretch.max(-1), 1)
+        cond = xp.sqrt(kappa_squared)
+        trace = (xp.square(column_scale(xp.sqrt(squares), mean)) / metric).max(-1)
+        allowed = allowance(PROMISE, z, kappa_squared[..., None], xp.sqrt(dot(alpha, b)))
+
+    sound = in_range(row_squares).all(-1) & in_range(squares).all(-1)
+    sound = sound & surely_full_rank(trace, p, spec.cutoff) & is_refinable(inflation)
+    done = sound[..., None] & in_range(total * total)
+    done = done & (error <= xp.minimum(allowed, z / spec.eps**0.5))
+    intercept = None
+    if centre is not None and y_mean is not None:
+        intercept = y_mean - dot((centre.shift + centre.offset)[..., None, :], coef)
+    rank = xp.full(inflation.shape, n if ridge is None else p, np.int32)
+    identified = xp.full((*rank.shape, spec.intercept + p), ridge is not None)
+    factor = Factor(root, rank, cond, nobs, identified, centre, log_weights)
+    status = status_where((xp.full(z.shape, ridge is None), Status.RANK_DEFICIENT))
+    return Solved.of(factor, coef, intercept, y_mean, residual, total, status=status, rung=1), done
+
+
+def _ridge_root(A: Array, ridge: Array) -> Array:
+    """`[..., p, n]`: with `Λ^-½ Aᵀ = Q R`, the Gram matrix is `RRᵀ + I` on the span of `Λ^-½ Q`."""
+    scale = 1 / namespace(A).sqrt(ridge)[..., None]
+    Q, R = qr(finite(A.mT * scale))
+    S = triangle(join([R.mT, identity_like(R)], -2, core=2))
+    return scale * matmul(Q, solve_upper(S, identity_like(S)))
+
+
+def with_narrow_root(solved: Solved, rows: Rows, spec: Spec) -> Solved:
+    """A QR solution of wide ridge, with its p × p root cut down to what `solve_by_rows` gives."""
+    factor, root = solved.factor, solved.factor.root
+    if root is None or spec.keep is not Keep.COVARIANCE:
+        return solved._replace(factor=factor._replace(root=None))
+    w, centre = rows.row_weights(), factor.centre
+    X = rows.measured(rows.X, centre and centre.shift[..., 0, :], w)
+    X = rows.measured(X, centre and centre.offset[..., 0, :], w)
+    Q, _ = qr(finite(matmul(X[..., None, :, :], root).mT))
+    return solved._replace(factor=factor._replace(root=matmul(root, Q)))

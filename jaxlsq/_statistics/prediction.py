@@ -1,0 +1,55 @@
+"""Fitted values, residuals and intervals at rows `X` `[..., m, p]`.
+
+The leading axes of the rows broadcast against those of `status`, and results are `[..., m]`.
+"""
+
+from .._kernels.arrays import Array, finite, lift, namespace, only
+from .._kernels.products import dot, matvec, norm
+from .._stages.solved import Solved
+from . import inference
+from .undefined import not_negative, product
+from .whitening import inestimable, less_means, may_be_deficient, whiten
+
+
+def baseline(solved: Solved) -> Array:
+    """`[..., 1]`: the fitted value at the means of X, or 0 without an intercept."""
+    return (inference.intercept(solved) if solved.y_mean is None else solved.y_mean)[..., None]
+
+
+def _above_baseline(solved: Solved, X: Array) -> Array:
+    """The fitted values less the `baseline`: from centred columns, so that no digits cancel."""
+    axes = max(X.ndim, solved.coef.ndim + 1)
+    X, coef = lift(X, axes), lift(solved.coef, axes - 1)
+    if (centre := solved.factor.centre) is None:
+        return matvec(X, coef)
+    shifted = matvec(X - lift(centre.shift[..., None, :], axes), coef)
+    return shifted - dot(lift(centre.offset, axes - 1), coef)[..., None]
+
+
+def fitted(solved: Solved, X: Array) -> Array:
+    above = _above_baseline(solved, X)
+    return lift(baseline(solved), above.ndim) + above
+
+
+def residuals(solved: Solved, X: Array, y: Array) -> Array:
+    above = _above_baseline(solved, X)
+    axes = max(y.ndim, above.ndim)
+    return (lift(y, axes) - lift(baseline(solved), axes)) - lift(above, axes)
+
+
+def limits(solved: Solved, X: Array, weights: Array, level: float) -> Array:
+    """`[..., m, 2]`, for new observations of the given `weights`, which are infinite for a mean."""
+    middle = fitted(solved, X)
+    xp, axes = namespace(middle), middle.ndim
+    X, weights = lift(finite(X), axes + 1), lift(weights.astype(middle.dtype), axes)
+    usable = xp.isfinite(middle) & (weights > 0)
+    centred = less_means(solved, X)
+    if may_be_deficient(solved):
+        usable = usable & (norm(inestimable(solved, X, centred)[0]) == 0)
+    scale, meat = inference.scale_and_meat(solved)
+    unscaled = inference.unscaled_error(whiten(solved, centred), meat)
+    error = product(usable, lift(scale[..., None], usable.ndim), unscaled)
+    sigma = lift(finite(inference.sigma(solved))[..., None], usable.ndim)
+    noise = sigma / only(weights > 0, weights, 1) ** 0.5
+    both = xp.stack([finite(error), xp.broadcast_to(noise, error.shape)], -1)
+    return inference.interval(solved, middle, only(not_negative(error), norm(both)), level)

@@ -1,0 +1,227 @@
+"""Sandwich covariances: the one part of inference that has to read the rows.
+
+All work is in whitened coordinates, where the design's columns are orthonormal under the weights.
+There the bread of the sandwich is the identity, and nothing overflows or cancels.
+"""
+
+import dataclasses
+import math
+import numbers
+from collections.abc import Sized
+from typing import NamedTuple
+
+import jax
+import numpy as np
+
+from .._kernels import sizes
+from .._kernels.arrays import Array, finite, is_jax, join, namespace, nonzero, only, pad
+from .._kernels.products import cross, dot, matmul, matvec
+from .._kernels.reductions import moving_sums, sum_by_code
+from .._runners.passes import add_up
+from .._runners.runner import Runner, Work
+from .._sources.dense import Dense
+from .._stages.rows import Origin, Rows
+from .._stages.solved import Centre, Solved, Spread
+from .inference import df_resid
+
+WORK = Work(1, sizes.TILE_BYTES)
+
+
+class Whitened(NamedTuple):
+    """What each row brings to a sandwich. Rows that do not count have weight 0."""
+
+    z: Array  # [..., n, q]: the whitened design, not weighted
+    r: Array  # [..., n]: the residual over √rss, not weighted
+    w: Array  # [..., n]
+    nobs: Array  # [...], in the dtype of the data
+    df: Array  # [...]: the residual degrees of freedom; 1 where there are none
+
+    def scores(self) -> Array:
+        return (self.w * self.r)[..., None] * self.z
+
+
+def _gram(A: Array) -> Array:
+    """`AᵀA`, by blocks, so that its rounding does not grow with the number of rows."""
+    *batch, n, q = A.shape
+    if n <= sizes.PRODUCT_ROWS:
+        return cross(A, A)
+    blocks = math.ceil(n / sizes.PRODUCT_ROWS)
+    return _gram(
+        pad(A, -2, after=-n % blocks).reshape(*batch, blocks, math.ceil(n / blocks), q)
+    ).sum(-3)
+
+
+@dataclasses.dataclass(frozen=True)
+class HC:
+    """White's covariance for non-constant variance, in MacKinnon and White's variants 0 to 3."""
+
+    variant: int
+
+    def __str__(self) -> str:
+        return f"HC{self.variant}"
+
+    def meat(self, rows: Whitened) -> Array:
+        """Those of two sets of rows add up."""
+        xp, u = namespace(rows.r), rows.w * rows.r
+        if self.variant == 1:
+            u = u * xp.sqrt(rows.nobs / rows.df)[..., None]
+        elif self.variant > 1:
+            free = 1 - rows.w * dot(rows.z, rows.z)
+            # A row of leverage 1 is fitted exactly and shows no variance: it gets the pooled one.
+            pinned = free < np.finfo(free.dtype).eps ** 0.5
+            free = only(~pinned, free, 1)
+            pooled = xp.sqrt(xp.where(pinned, rows.w, 1) / rows.df[..., None])
+            u = only(~pinned, u / (free if self.variant == 3 else xp.sqrt(free)), pooled)
+        return _gram(u[..., None] * rows.z)
+
+
+@dataclasses.dataclass(frozen=True)
+class HAC:
+    """Newey and West's covariance, for errors that are correlated with those of nearby rows.
+
+    Rows must be in time order. A dropped row keeps its place, so gaps do not close up.
+
+    Args:
+        lags: Rows j apart enter with Bartlett's weight `1 − j / (lags + 1)`.
+        correction: Whether to multiply by `nobs / df_resid`.
+    """
+
+    lags: int
+    correction: bool = dataclasses.field(default=False, kw_only=True)
+
+    def __post_init__(self) -> None:
+        if not (isinstance(self.lags, numbers.Integral) and self.lags >= 0):
+            raise ValueError(f"lags must be a non-negative integer, got {self.lags!r}")
+
+    def __str__(self) -> str:
+        return f"Newey-West (lags={self.lags})"
+
+    def meat(self, rows: Whitened) -> Array:
+        # Rows j apart share `width − j` moving windows, which makes Bartlett's weights.
+        scores, span = rows.scores(), int(self.lags) + 1
+        width = max(min(span, scores.shape[-2]), 1)
+        meat = _gram(moving_sums(scores, width)) / float(span)
+        if span > width:
+            meat = meat + (1 - width / span) * _gram(scores.sum(-2, keepdims=True))
+        return meat * (rows.nobs / rows.df)[..., None, None] if self.correction else meat
+
+
+class Cluster:
+    """The covariance for errors that are correlated within groups of rows, in one way or two.
+
+    Tests have `G − 1` degrees of freedom, where G counts the groups; of two ways, the fewer.
+
+    Args:
+        groups: One or two arrays of labels `[..., n]`, of any type; in `ols`, names of columns.
+        correction: Whether to multiply by `G / (G − 1) · (nobs − 1) / df_resid`.
+    """
+
+    def __init__(self, *groups: Sized, correction: bool = True) -> None:
+        if len(groups) not in (1, 2):
+            raise ValueError(f"Cluster takes one or two arrays of labels, got {len(groups)}")
+        self.groups, self.correction = groups, bool(correction)
+
+
+@dataclasses.dataclass(frozen=True)
+class Clustered:
+    """A `Cluster` whose labels have become the codes in `Rows.clusters`.
+
+    Two ways have a third column of codes, for their intersection.
+    """
+
+    ways: int
+    correction: bool
+
+    def __str__(self) -> str:
+        return "clustered" if self.ways == 1 else "two-way clustered"
+
+    def meat(self, rows: Whitened, codes: Array, bounds: tuple[int, ...]) -> tuple[Array, Array]:
+        """The meat, and the degrees of freedom of tests."""
+        scores, meats, counts = rows.scores(), [], []
+        columns = join([scores, (rows.w != 0).astype(scores.dtype)[..., None]])
+        for way, bound in enumerate(bounds):
+            sums = sum_by_code(columns, codes[..., way], bound)
+            G, meat = (sums[..., -1] > 0).sum(-1).astype(scores.dtype), _gram(sums[..., :-1])
+            factor = G / nonzero(G - 1) * (rows.nobs - 1) / rows.df
+            meats.append(meat * factor[..., None, None] if self.correction else meat)
+            counts.append(G)
+        if self.ways == 1:
+            return meats[0], counts[0] - 1
+        return meats[0] + meats[1] - meats[2], namespace(scores).minimum(*counts[:2]) - 1
+
+
+Sandwich = HC | HAC | Clustered
+# What `cov=` has become once it is checked: a sandwich, "classical" or None. It hashes.
+Kind = Sandwich | str | None
+
+
+class _Fitted(NamedTuple):
+    """What whitening needs of a solution. All of it is finite, so a failure sends no NaN back."""
+
+    coef: Array
+    root: Array
+    centre: Centre | None
+    y_mean: Array | None
+    residual: Array
+    nobs: Array
+    df: Array
+
+    def counted(self, rows: Rows) -> tuple[Array, Array, Array]:
+        """X less the shift, y less its mean, and the weights."""
+        X, Y, w = rows.counted(self.centre and Origin(self.centre.shift, self.y_mean[..., None]))
+        w = namespace(X).ones(X.shape[:-1], X.dtype) if w is None else finite(w)
+        return finite(X), finite(Y[..., 0]), w
+
+
+def with_sandwich(run: Runner, solved: Solved, kind: Kind) -> Solved:
+    """`solved`, with the covariance of each target if that needs the rows of `run`."""
+    if not isinstance(kind, Sandwich) or solved.factor.root is None:
+        return solved
+    df, factor = df_resid(solved), solved.factor
+    numbers = solved.coef, factor.root, factor.centre, solved.y_mean, solved.residual
+    fitted = _Fitted(
+        *jax.tree.map(finite, numbers), factor.nobs.astype(df.dtype), only(df > 0, df, 1)
+    )
+
+    def step(tile: Runner, fitted: _Fitted) -> tuple[Array, Array | None]:
+        return tile.call(_meat, tile.source, fitted, kind=kind)
+
+    apart = run.over(run.source.targets_apart())
+    has_work = solved.status.size and run.source.rows_in_all
+    meat, df_tests = apart.map(step, fitted, work=WORK) if has_work else step(apart, fitted)
+    return solved._replace(spread=Spread(solved.residual, meat, df_tests))
+
+
+def _meat(source: Dense, fitted: _Fitted, *, kind: Sandwich) -> tuple[Array, Array | None]:
+    rows = source.rows
+    # XLA partitions and differentiates whole arrays better than a loop over their rows.
+    block = source.rows_in_all if is_jax(rows.X) else sizes.PRODUCT_ROWS
+    rest = None if fitted.centre is None else source.merged(_rest, add_up, fitted, block=block)
+    if isinstance(kind, HC):
+        return source.merged(
+            lambda *a: kind.meat(_whitened(*a)), add_up, fitted, rest, block=block
+        ), None
+    if isinstance(kind, HAC):
+        return kind.meat(_whitened(rows, fitted, rest)), None
+    assert rows.clusters is not None
+    return kind.meat(_whitened(rows, fitted, rest), rows.clusters, rows.cluster_bounds)
+
+
+def _rest(rows: Rows, fitted: _Fitted) -> Array:
+    """The part of y's mean that rounding `y_mean` left out."""
+    assert fitted.centre is not None and fitted.y_mean is not None
+    w, sqrt_weight = rows.row_weights(), nonzero(fitted.centre.sqrt_weight)
+    y = finite(rows.measured(rows.Y, fitted.y_mean[..., None], w)[..., 0])
+    return ((1 if w is None else finite(w)) / sqrt_weight[..., None] * y).sum(-1) / sqrt_weight
+
+
+def _whitened(rows: Rows, fitted: _Fitted, rest: Array | None) -> Whitened:
+    (X, y, w), centre = fitted.counted(rows), fitted.centre
+    if centre is not None and rest is not None:
+        X, y = X - centre.offset[..., None, :], y - rest[..., None]
+    r = (y - matvec(X, fitted.coef) if X.shape[-1] else y) / nonzero(fitted.residual)[..., None]
+    if centre is None:
+        return Whitened(matmul(X, fitted.root), r, w, fitted.nobs, fitted.df)
+    z = matmul(X, pad(fitted.root, -1, before=1))
+    first = pad(1 / nonzero(centre.sqrt_weight)[..., None], -1, after=fitted.root.shape[-1])
+    return Whitened(z + first[..., None, :], r, w, fitted.nobs, fitted.df)

@@ -1,0 +1,121 @@
+"""Wald's F test of linear restrictions on the parameters."""
+
+from typing import NamedTuple
+
+import numpy as np
+
+from .._kernels.arrays import Array, constant, finite, lift, namespace, nonzero, only
+from .._kernels.products import dot, matmul, norm
+from .._stages.solved import Solved
+from .._stages.spec import DEFAULT_RCOND_IN_EPS
+from . import inference
+from .undefined import not_negative
+from .whitening import (
+    constant_svd,
+    identity,
+    inestimable,
+    less_means,
+    may_be_deficient,
+    straighten,
+    whiten,
+)
+
+
+class FStatistic(NamedTuple):
+    """Each field has the shape of `status`, and is NaN where it is undefined."""
+
+    statistic: Array
+    df_num: Array
+    df_denom: Array
+
+
+def contrast_f(solved: Solved, contrasts: Array, values: Array) -> FStatistic:
+    """The test of `contrasts` `[r, P]` `@ params = values` `[r]`.
+
+    Rows that repeat others add nothing, and what the data cannot estimate is left out.
+    """
+    W, gap, cutoff = _estimable_restrictions(solved, contrasts, values)
+
+    # Making the rows orthonormal first keeps their condition number from being squared.
+    size = constant(nonzero(norm(W)))[..., None]
+    U, s, _ = constant_svd(W / size)
+    kept = s > cutoff * s[..., :1]
+    T = only(kept[..., None], U.mT / nonzero(s)[..., None], 0)
+    W, gap = matmul(T, W / size), matmul(T, gap / size)
+
+    scale, meat = inference.scale_and_meat(solved)
+    V = matmul(W if meat is None else matmul(W, meat), W.mT)
+    gap = gap / nonzero(finite(scale))[..., None, None]
+    squares, definite = _quadratic_form(V, gap, kept, near_identity=meat is None)
+    count = namespace(W).broadcast_to(kept.sum(-1).astype(gap.dtype), squares.shape)
+    df = inference.df_tests(solved)
+    has_value = (scale > 0) & definite | (scale == 0) & (squares > 0)
+    statistic = only(scale != 0, squares / nonzero(count), np.inf)
+    statistic = only((df > 0) & (count > 0) & has_value, statistic)
+    return FStatistic(statistic, _df_num(solved, count.copy()), df)
+
+
+def overall_f(solved: Solved) -> FStatistic:
+    """The test that all the coefficients but the intercept are zero."""
+    xp, dtype, p = namespace(solved.coef), solved.coef.dtype, solved.coef.shape[-1]
+    varies = not_negative(solved.unexplained)
+    # R² gives F to about nobs·eps, which is too coarse in float32.
+    if p and (solved.spread is not None or dtype.itemsize < 8):
+        slopes = xp.eye(p, p + solved.has_intercept, int(solved.has_intercept), dtype)
+        test = contrast_f(solved, slopes, xp.zeros(p, dtype))
+        return test._replace(statistic=only(varies, test.statistic))
+    count, df = solved.factor.rank.astype(dtype), inference.df_tests(solved)
+    unexplained = only((df > 0) & (count > 0) & varies, solved.unexplained)
+    statistic = xp.maximum(1 - unexplained, 0) / unexplained * (df / count)
+    return FStatistic(statistic, _df_num(solved, count), df)
+
+
+def _df_num(solved: Solved, count: Array) -> Array:
+    """Under a penalty nothing is tested, and `count` would depend on the form of the root."""
+    return only(inference.unbiased(solved) & (solved.factor.rank >= 0), count)
+
+
+def _estimable_restrictions(
+    solved: Solved, contrasts: Array, values: Array
+) -> tuple[Array, Array, Array | float]:
+    """The restrictions that the data can test, and the cutoff on their singular values.
+
+    They come as whitened rows `[..., r, q]`, and as how far each is from holding `[..., r, 1]`.
+    """
+    axes, eps = solved.status.ndim + 2, np.finfo(contrasts.dtype).eps
+    L = lift(contrasts, axes)
+    lead, slopes = (L[..., 0], L[..., 1:]) if solved.has_intercept else (0 * L.sum(-1), L)
+    centred = less_means(solved, slopes, lead)
+    W = whiten(solved, centred, lead)
+    gap = dot(centred, finite(solved.coef)[..., None, :]) - lift(values, axes - 1)
+    if solved.y_mean is not None:
+        gap = gap + lead * finite(solved.y_mean)[..., None]
+    gap, cutoff = gap[..., None], DEFAULT_RCOND_IN_EPS * eps
+    if not may_be_deficient(solved):
+        return W, gap, cutoff
+
+    outside, size = inestimable(solved, slopes, centred)
+    U, s, _ = constant_svd(outside / nonzero(size)[..., None])
+    U = only(s[..., None, :] > eps**0.5, U, 0)
+    keep = identity(U, len(contrasts), axes) - matmul(U, U.mT)
+    keep = only(abs(keep) > eps**0.5, keep, 0) / nonzero(size)[..., None, :]
+    cutoff = namespace(s).where((s > eps**0.5).any(-1, keepdims=True), eps**0.5, cutoff)
+    return matmul(keep, W), matmul(keep, gap), cutoff
+
+
+def _quadratic_form(
+    V: Array, e: Array, kept: Array, *, near_identity: bool
+) -> tuple[Array, Array | bool]:
+    """`eᵀV⁻¹e` over the rows that are `kept`, and whether V is positive definite there."""
+    xp = namespace(V)
+    definite: Array | bool = True
+    if not near_identity:
+        typical = constant(xp.abs(V).max((-2, -1), keepdims=True, initial=0))
+        V = V + only(~kept[..., None], identity(V, V.shape[-1], V.ndim) * typical, 0)
+        U, s, Vt = constant_svd(V)
+        floor = DEFAULT_RCOND_IN_EPS * V.shape[-1] * np.finfo(V.dtype).eps * s[..., :1]
+        definite = ((s > floor) & (dot(U.mT, Vt) > 0)).all(-1)
+        T = U.mT / xp.sqrt(nonzero(s))[..., None]
+        V, e = matmul(matmul(T, V), T.mT), matmul(T, e)
+    e = matmul(straighten(only(xp.asarray(definite)[..., None, None], V, 0)).mT, e)
+    return dot(e[..., 0], e[..., 0]), definite
