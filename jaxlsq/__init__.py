@@ -23,6 +23,8 @@ from ._results.hypothesis import FTest, adjust_pvalues
 from ._results.ridge_path import RidgePath
 from ._results.robust_fit import RobustFit
 from ._results.solution import Solution
+from ._results.state import _restore  # noqa: F401, as pickles name it
+from ._results.storage import load, save
 from ._results.warning import FitWarning
 from ._stages.solved import Trace
 from ._statistics.sandwich import HAC, Cluster
@@ -55,12 +57,14 @@ __all__ = [
     "fit_robust",
     "fit_rolling",
     "fit_stream",
+    "load",
     "lstsq",
     "ols",
     "plot",
     "ridge_cv",
     "rss",
     "rss_gradient",
+    "save",
 ]
 
 

@@ -207,7 +207,7 @@ class RidgeCV(_Linear):
             raise ValueError(f"jaxlsq's RidgeCV supports scoring={self.scoring!r} only with cv")
         apart = bool(self.alpha_per_target) and y[0].size > 1
         path = ridge_cv(X, y, alphas, per_target=apart, **options)
-        chosen = (path.penalties == path.penalty[..., None]).argmax(-1, keepdims=True)
+        chosen = np.asarray(path.penalties == path.penalty[..., None]).argmax(-1, keepdims=True)
         # scikit-learn's mean counts the rows of zero weight too.
         score = -np.take_along_axis(path.loo, chosen, -1)[..., 0] * path.fit.nobs / len(X)
         self.alpha_ = alphas[chosen[..., 0]] if apart else float(alphas[chosen.flat[0]])

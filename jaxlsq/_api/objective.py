@@ -46,8 +46,8 @@ def _rss_gradient(X: Array, misfit: Array) -> Array:
     return 2 * matmul(X.mT, misfit.conj()).conj()
 
 
-def _evaluate(measure: OfMisfit, at: ArrayInput, *rows: ArrayInput) -> Array:
-    coef, (data, layout) = as_array("coef", at), read(*rows)
+def _evaluate(measure: OfMisfit, at: ArrayInput, rows: ArrayInput, targets: ArrayInput) -> Array:
+    coef, (data, layout) = as_array("coef", at), read(rows, targets)
     X, y, several = data.X, data.y, layout.several_targets
     p = 1 if X.ndim == 1 else X.shape[-1]
     core = (p, y.shape[-1]) if several else (p,)

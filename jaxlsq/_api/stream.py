@@ -22,6 +22,7 @@ from .._methods.summarise import summarise
 from .._methods.targets import without_targets
 from .._results.about import About
 from .._results.fit import Fit
+from .._results.state import Record, register, storable
 from .._results.warning import warn_unless_ok
 from .._runners.host import Host
 from .._runners.picking import spread
@@ -38,6 +39,7 @@ Chunk = (
 )
 
 
+@storable
 @dataclasses.dataclass(frozen=True, eq=False, repr=False)
 class RowSummary:
     """All that a regression needs of some rows, in about p² numbers for each target.
@@ -242,6 +244,21 @@ class ChunkError(ValueError):
 
     def __str__(self) -> str:
         return self.args[0]
+
+
+def _error_fields(error: ChunkError) -> dict[str, Any]:
+    notes = getattr(error, "__notes__", [])
+    return {"message": str(error), "index": error.index, "summary": error.summary, "notes": notes}
+
+
+def _error_from(notes: list[str], **fields: Any) -> ChunkError:
+    error = ChunkError(**fields)
+    for note in notes:
+        error.add_note(note)
+    return error
+
+
+register(ChunkError, Record("ChunkError", _error_fields, _error_from))
 
 
 def fit_stream(

@@ -187,4 +187,4 @@ def make_frame(columns: Mapping[str, np.ndarray], backend: str | None) -> Any:
         name: values.tolist() if values.dtype == object and backend == "polars" else values
         for name, values in columns.items()
     }
-    return nw.from_dict(data, backend=backend).to_native()  # type: ignore[arg-type]
+    return nw.from_dict(data, backend=importlib.import_module(backend)).to_native()

@@ -130,6 +130,7 @@ def _is_duration(value: Any) -> bool:
 def _measure(name: str, length: Any, time: np.ndarray | None, n: int) -> tuple[np.ndarray, Any]:
     """A clock for the rows, and `length` on it. Beside dates or no time, a number counts rows."""
     dated = time is not None and time.dtype.kind in "Mm"
+    size: float
     if _is_duration(length):
         if not dated:
             raise ValueError(f"{name}={length!r} is a duration, so time= must give dates")
@@ -138,7 +139,7 @@ def _measure(name: str, length: Any, time: np.ndarray | None, n: int) -> tuple[n
         elapsed = time - time[:1] + np.zeros((), span.dtype)
         clock, size = elapsed.astype(np.int64), int(span.astype(elapsed.dtype).astype(np.int64))
     elif isinstance(length, numbers.Real) and not isinstance(length, bool):
-        size = int(length) if isinstance(length, numbers.Integral) else float(length)  # type: ignore[assignment]
+        size = int(length) if isinstance(length, numbers.Integral) else float(length)
         clock = np.arange(n) if time is None or dated else time
         clock = clock.astype(np.float64 if clock.dtype.kind == "f" else np.int64, copy=False)
     else:
@@ -152,7 +153,7 @@ def _duration(name: str, length: Any) -> np.timedelta64:
     if isinstance(length, str):
         match = re.fullmatch(r"(\d+) ?([a-z]+)", length.replace("D", "d").replace("W", "w"))
         if match and match[2] in UNITS:
-            return np.timedelta64(int(match[1]), UNITS[match[2]])  # type: ignore[call-overload]
+            return np.array(int(match[1]), f"m8[{UNITS[match[2]]}]")[()]
     else:
         span = getattr(length, "to_timedelta64", lambda: np.timedelta64(length))()
         if np.datetime_data(span.dtype)[0] not in ("Y", "M", "generic"):

@@ -139,7 +139,7 @@ def _on_numpy(convert: Callable[[Any], Any]) -> Callable[[Any], Any]:
     """Convert on NumPy arrays, and give JAX arrays back if the answer was in JAX arrays."""
 
     def converted(old: Any) -> Any:
-        was_jax = is_jax(old.statistic if hasattr(old, "statistic") else old.coef)
+        was_jax = is_jax(old.coef)
         fields = jax.tree.map(lambda a: np.array(a)[()] if is_jax(a) else a, vars(old))
         new = convert(SimpleNamespace(**fields))
         return jax.tree.map(state.to_jax, new) if was_jax else new

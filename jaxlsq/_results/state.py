@@ -45,8 +45,7 @@ def register(kind: type, record: Record) -> None:
 
 def storable(kind: C) -> C:
     """`register` a dataclass or a named tuple by its fields, less any leading underscores."""
-    is_tuple = issubclass(kind, tuple)
-    names = kind._fields if is_tuple else [f.name for f in dataclasses.fields(kind)]  # type: ignore[attr-defined]
+    names = getattr(kind, "_fields", None) or [field.name for field in dataclasses.fields(kind)]
     attributes = {name.lstrip("_"): name for name in names}
 
     def fields(value: Any) -> dict[str, Any]:

@@ -1,6 +1,7 @@
 """Results in files: a zip of one JSON manifest and `.npy` arrays, which never holds a pickle."""
 
 import contextlib
+import io
 import json
 import os
 import pickle
@@ -38,8 +39,7 @@ def save(path: PathOrFile, result: object) -> None:
         >>> load("line.npz").params
         array([-0.5,  2.2])
     """
-    if not (isinstance(path, str | os.PathLike) or hasattr(path, "write")):
-        raise TypeError(f"save takes the path and then the result, got {type(path).__name__} first")
+    _check_path(path)
     manifest, arrays = state.encode(result, for_file=True)
     text = json.dumps(manifest, allow_nan=False)
     with _writing(path) as file, zipfile.ZipFile(file, "w") as archive:
@@ -69,6 +69,7 @@ def load(
     Raises:
         ValueError: If the file is damaged, is not one of ours, or has a newer format.
     """
+    _check_path(path)
     name = repr(os.fspath(path)) if isinstance(path, str | os.PathLike) else "the file"
     with _reading(path) as file:
         position = file.tell()
@@ -88,6 +89,14 @@ def load(
             f"{name} is a pickle, which can run any code. If you trust it, pass allow_pickle=True."
         )
     raise ValueError(f"{name} was not written by jaxlsq.save, or its start is damaged")
+
+
+def _check_path(path: object) -> None:
+    is_binary_file = hasattr(path, "read") and not isinstance(path, io.TextIOBase)
+    if not (isinstance(path, str | os.PathLike) or is_binary_file):
+        raise TypeError(
+            f"the first argument must be a path or a binary file, got {type(path).__name__}"
+        )
 
 
 def _load_archive(file: IO[bytes], name: str, context: Mapping[str, Any]) -> Any:
@@ -123,11 +132,7 @@ def _as_damage(message: str) -> Iterator[None]:
 
 
 def _reading(path: PathOrFile) -> contextlib.AbstractContextManager[IO[bytes]]:
-    if isinstance(path, str | os.PathLike):
-        return open(path, "rb")
-    if not hasattr(path, "read"):
-        raise TypeError(f"path must be a path or a binary file, got {type(path).__name__}")
-    return contextlib.nullcontext(path)
+    return open(path, "rb") if isinstance(path, str | os.PathLike) else contextlib.nullcontext(path)
 
 
 @contextlib.contextmanager

@@ -82,8 +82,8 @@ def _log_beta_tail(z: Array, a: Array, b: Array, most: int) -> Array:
     switch = (b + SWITCH_OFFSET[size]) / (a + SWITCH_OFFSET[size])
     far, shared = z > switch, (a, b, _log_reciprocal_beta(a, b))
     if xp is not np:
-        near = _by_lower_tail(xp.where(far, switch, z), *shared, deep)
-        return xp.where(far, _by_upper_tail(xp.where(far, z, switch), *shared, deep), near)
+        near = _by_lower_tail(xp.where(far, switch, z), *shared, depth=deep)
+        return xp.where(far, _by_upper_tail(xp.where(far, z, switch), *shared, depth=deep), near)
 
     # NumPy can give each value only the work that it needs.
     high, low = z > REMOTE * switch, z < switch / REMOTE
@@ -96,16 +96,16 @@ def _log_beta_tail(z: Array, a: Array, b: Array, most: int) -> Array:
     ):
         if (at := np.flatnonzero(side)).size:
             parts = (np.broadcast_to(v, z.shape).ravel()[at] if v.ndim else v for v in (z, *shared))
-            result.ravel()[at] = tail(*parts, depth)  # type: ignore[call-arg, arg-type]
+            result.ravel()[at] = tail(*parts, depth=depth)
     return result
 
 
-def _by_upper_tail(z: Array, a: Array, b: Array, log_scale: Array, depth: int) -> Array:
+def _by_upper_tail(z: Array, a: Array, b: Array, log_scale: Array, *, depth: int) -> Array:
     rest = namespace(z).log(a * _fraction(z, a, b, depth))
     return _log_kernel(z, a, b - 1) + log_scale - rest
 
 
-def _by_lower_tail(z: Array, a: Array, b: Array, log_scale: Array, depth: int) -> Array:
+def _by_lower_tail(z: Array, a: Array, b: Array, log_scale: Array, *, depth: int) -> Array:
     xp = namespace(z)
     leading = xp.exp(_log_kernel(z, a - 1, b) + log_scale)
     return xp.log1p(leading / (-b * _fraction(1 / z, b, a, depth)))
