@@ -80,8 +80,8 @@ def test_tiny_groups_are_not_padded_to_a_huge_one():
         found = list(buckets(sizes, least=5))
         assert sorted(np.concatenate([runs for _, runs in found])) == list(range(len(sizes)))
         assert all(rows >= sizes[runs].max() for rows, runs in found)
-        assert sum(rows * len(runs) for rows, runs in found) < 2.5 * sizes.sum()
-        assert len(found) <= 10
+        assert sum(rows * len(runs) for rows, runs in found) < 1.3 * sizes.sum()
+        assert len(found) <= 2 * np.log2(sizes.max())
 
 
 @pytest.mark.parametrize("library", [pd.DataFrame, pl.DataFrame])

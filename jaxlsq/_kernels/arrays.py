@@ -71,7 +71,8 @@ def safe_sqrt(squares: Array) -> Array:
     if not is_jax(squares):
         return np.sqrt(squares)
     positive = squares > 0
-    return only(squares >= 0, only(positive, jnp.sqrt(only(positive, squares, 1)), 0))
+    # XLA takes a square for no less than zero even if it is NaN, so that is asked apart.
+    return only((squares >= 0) & (squares == squares), only(positive, jnp.sqrt(only(positive, squares, 1)), 0))
 
 
 def lift(array: Array, axes: int) -> Array:

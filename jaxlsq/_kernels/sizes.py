@@ -27,6 +27,9 @@ MAX_PROGRAMS = 128
 TILE_BYTES = 4 * MIB
 # The same for QR and iteration, which keep several copies of the rows.
 REPAIR_BYTES = MIB
+# A call from the host costs a tenth of a millisecond, so a compiled tile is up to this many times
+# larger. It is halved, down to the plain size, while more than this share of the work is repeated.
+TILES_PER_CALL, TILE_WASTE = 4, 1 / 5
 # Under this size a tile costs little more than the traced loop that visits it.
 SMALL_TILE_BYTES = 32 * 2**10
 # A traced repair takes about this share of its batch at once, which bounds the work on padding.
@@ -46,7 +49,7 @@ ALIGNMENT = 64
 # A tile is mostly one core's work, and past this many threads copying saturates the memory.
 MAX_THREADS = 8
 # With more columns BLAS runs threads of its own, and ours would only contend with them.
-THREADED_COLUMNS = 256
+THREADED_COLUMNS = 32
 
 # Lengths of sums
 

@@ -16,7 +16,8 @@ D = TypeVar("D")
 def differentiable(value: T, model: Callable[[D], T], data: D) -> T:
     """`value`, with the derivatives of `model(data)`, to every order.
 
-    The model must take all the arrays that it needs from `data`.
+    The model must take all the arrays that it needs from `data`. Under `vmap`, a part of it may
+    vary along the mapped axis only if the same part of `value` does.
     """
 
     @jax.custom_jvp
@@ -47,5 +48,5 @@ def differentiable(value: T, model: Callable[[D], T], data: D) -> T:
 
 
 def vanishing(a: Array) -> Array:
-    """`variation(a)`, but `a` itself is never computed."""
-    return differentiable(jnp.zeros_like(a), lambda a: a, a)
+    """`variation(a)`, but `a` itself is never computed: XLA drops the branch not taken."""
+    return differentiable(jnp.where(False, a, 0), lambda a: a, a)

@@ -46,7 +46,7 @@ class Design:
             w = sound.astype(X.dtype) if apart.weights is None else only(sound, apart.weights, 0)
         shift = None
         if (centre := solved.factor.centre) is not None:
-            shift = common_shift(only(~failed[..., None], centre.shift, 0), X.shape[:-2])
+            shift = common_shift(centre.shift, X.shape[:-2])
             X, y = X - shift[..., None, :], y - only(~failed, solved.y_mean, 0)[..., None]
         if w is not None or not is_clean:
             X, y = finite(X), finite(y)

@@ -28,7 +28,7 @@ from .._status import Status
 from .targets import map_blocks, repair
 
 FIRST_RUNG = Work(1, sizes.TILE_BYTES, sums_only=True)
-SECOND_RUNG = Work(1, sizes.REPAIR_BYTES, sizes.SECOND_RUNG_SHARE)
+SECOND_RUNG = Work(1, sizes.TILE_BYTES, sizes.SECOND_RUNG_SHARE)
 THIRD_RUNG = Work(4, sizes.REPAIR_BYTES, sizes.THIRD_RUNG_SHARE)
 
 
@@ -77,34 +77,38 @@ class Ladder:
         if source.is_wide and self.goal is Goal.PROMISE:
             solved, flags = run.call(_by_rows, source, with_root=keep is Keep.COVARIANCE)
             return solved.trimmed(keep), flags
-        sums, origin = run.call(_moments, source)
-        solved, bounds, needs = run.call(first_rung, sums, origin, source.spec, goal=self.goal)
+        # Without refinement, only a residual can need the second rung.
+        has_second = self.goal is Goal.PROMISE or (
+            self.goal is Goal.HALF_DIGITS and source.spec.keep > Keep.COEF
+        )
+        has_second = has_second and source.rereads
+        # A compiled call would spend a fifth of its time on handing out a small factor.
+        is_cheap = has_second and run.compiles and source.features <= sizes.FUSED_COLUMNS
+        hands_on = has_second and (keep is Keep.COVARIANCE or not is_cheap)
+        solved, needs, bounds = run.call(_first_rung, source, goal=self.goal, keep=keep, hands_on=hands_on)
         needs = run.read(needs)
-        if source.rereads and self.goal is not Goal.DESCENT and not self._is_settled(source.spec):
-            flags, given = (needs == 2).any(-1), (solved, bounds, needs)
-            second = functools.partial(self._second, keep)
-            solved, needs = run.where(
-                flags, second, (solved.trimmed(keep), needs), *given, work=SECOND_RUNG
-            )
+        if has_second:
+
+            def second(part: Runner, *given: Any) -> tuple[Solved, Array]:
+                return part.read(part.call(_second_rung, part.source, *given, goal=self.goal, keep=keep))
+
+            flags, first = (needs == 2).any(-1), bounds and (solved, bounds)
+            solved, needs = run.where(flags, second, (solved.trimmed(keep), needs), first, needs, work=SECOND_RUNG)
         return solved.trimmed(keep), needs > 0
-
-    def _is_settled(self, spec: Spec) -> bool:
-        """Without refinement, only a residual can need the second rung."""
-        return self.goal is Goal.HALF_DIGITS and spec.keep is Keep.COEF
-
-    def _second(self, keep: Keep, run: Runner, *given: Any) -> tuple[Solved, Array]:
-        solved, needs = run.call(_second_rung, run.source, *given, goal=self.goal)
-        return solved.trimmed(keep), run.read(needs)
 
     def _third(self, keep: Keep, run: Runner) -> Solved:
         return run.call(_third_rung, run.source, ladder=self, keep=keep)
 
 
-def _moments(source: Any) -> tuple[Moments, Origin | None]:
-    return source.moments()
+def _first_rung(
+    source: Any, *, goal: Goal | None, keep: Keep, hands_on: bool
+) -> tuple[Solved, Array, Bounds | None]:
+    """The answer, the rung that it needs next, and if it `hands_on` all that the second needs."""
+    solved, bounds, needs = judged(*source.moments(), source.spec, goal=goal)
+    return (solved, needs, bounds) if hands_on else (solved.trimmed(keep), needs, None)
 
 
-def first_rung(
+def judged(
     sums: Moments, origin: Origin | None, spec: Spec, *, goal: Goal | None
 ) -> tuple[Solved, Bounds, Array]:
     """The solution, its bounds, and `[..., k]` the rung that it needs next, or 0."""
@@ -120,9 +124,7 @@ def first_rung(
         return solved, bounds, needs
     else:  # Bad data spoil the sums. So does overflow, and the third rung tells the two apart.
         squares = blocks.add(diagonal(block).sum(-1) for (i, j), block in sums.xx.items() if i == j)
-        valid = (
-            xp.isfinite(squares[..., None] + sums.yy) & xp.logical_not(spec.bad_ridge())[..., None]
-        )
+        valid = xp.isfinite(squares[..., None] + sums.yy) & ~spec.bad_ridge()[..., None]
         status = status_where((too_few & valid, Status.TOO_FEW_ROWS))
     return solved.with_status(status), bounds, only(status == 0, needs, np.int8(0))
 
@@ -134,15 +136,17 @@ def _by_rows(source: Dense, *, with_root: bool) -> tuple[Solved, Array]:
 
 
 def _second_rung(
-    source: Dense, solved: Solved, bounds: Bounds, needs: Array, *, goal: Goal
+    source: Dense, first: tuple[Solved, Bounds] | None, needs: Array, *, goal: Goal, keep: Keep
 ) -> tuple[Solved, Array]:
     xp, spec, stepping = namespace(needs), source.spec, needs == 2
+    solved, bounds = first or normal.solve_moments(*source.moments(), spec)
     stepped = newton.take_step(solved, source.gradient(solved), spec.ridge, bounds.total)
     if goal is Goal.HALF_DIGITS:  # A residual from the moments has lost the other half.
-        return solved.with_residual(stepped.residual, bounds.total), xp.where(stepping, 0, needs)
-    left = xp.where(error.judge_step(stepped, bounds, spec), np.int8(0), np.int8(3))
-    rung = xp.where(stepping, np.int8(2), solved.rung)
-    return stepped._replace(rung=rung), xp.where(stepping, left, needs)
+        solved, left = solved.with_residual(stepped.residual, bounds.total), np.int8(0)
+    else:
+        solved = stepped._replace(rung=xp.where(stepping, np.int8(2), solved.rung))
+        left = xp.where(error.judge_step(stepped, bounds, spec), np.int8(0), np.int8(3))
+    return solved.trimmed(keep), xp.where(stepping, left, needs)
 
 
 def _third_rung(source: Any, *, ladder: Ladder, keep: Keep) -> Solved:

@@ -6,7 +6,7 @@ from .._sources.dense import Dense
 from .._stages import triangles
 from .._stages.error import Goal
 from .._stages.triangles import Triangle
-from .ladder import FIRST_RUNG, THIRD_RUNG, first_rung
+from .ladder import FIRST_RUNG, THIRD_RUNG, judged
 from .targets import each_design_once, map_blocks, repair
 
 
@@ -30,7 +30,7 @@ def _by_moments(run: Runner) -> tuple[Triangle, Array]:
 def _of_moments(source: Dense) -> tuple[Triangle, Array]:
     sums, origin = source.moments()
     assert origin is not None
-    solved, _, needs = first_rung(sums, origin, source.spec, goal=Goal.PROMISE)
+    solved, _, needs = judged(sums, origin, source.spec, goal=Goal.PROMISE)
     return triangles.of_moments(sums, origin, solved), needs > 0
 
 

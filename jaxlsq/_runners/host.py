@@ -4,6 +4,7 @@ Modest work is evaluated on NumPy. For large work a stage is compiled when it is
 a tile shape that does not depend on the length of the batch. The choice goes by shapes alone.
 """
 
+import functools
 import math
 import threading
 from collections.abc import Callable, Iterator
@@ -27,16 +28,12 @@ class Host(NamedTuple):
 
     source: Any
     compiles: bool = False
-    device: Any = None  # where compiled stages run, which a worker thread cannot look up
 
     def over(self, source: HostSource) -> "Host":
-        return Host(source, self.compiles, self.device)
+        return Host(source, self.compiles)
 
     def call(self, stage: Callable[..., T], *arguments: Any, **static: Any) -> T:
-        if not self.compiles:
-            return stage(*arguments, **static)
-        with at_once(self.device):
-            return compiled(stage, *arguments, **static)
+        return compiled(stage, *arguments, **static) if self.compiles else stage(*arguments, **static)
 
     def read(self, tree: T) -> T:
         return jax.tree.map(np.asarray, tree) if self.compiles else tree
@@ -66,13 +63,16 @@ class Host(NamedTuple):
         return saving > 0 and (self.compiles or saving * work.cost > sizes.MODEST_BYTES)
 
     def _visit(self, step: Step[T], pieces: Any, out: "Collector", given: Any) -> T:
-        buffers, device = Buffers(), self.device or jax.config.jax_default_device
+        buffers, pieces = Buffers(), list(pieces)
 
         def visit(piece: Piece) -> None:
-            run = Host(piece.load(buffers), piece.compiles, device)
+            run = Host(piece.load(buffers), piece.compiles)
             out.put(piece, step(run, *pick(given, out.batch, piece.picked)))
 
-        in_threads(visit, list(pieces))
+        if self.compiles or not any(piece.compiles for piece in pieces):
+            in_threads(visit, pieces, columns=self.source.features)
+        else:
+            in_threads(visit, pieces, within=functools.partial(at_once, jax.config.jax_default_device))
         return out.whole()
 
 
@@ -113,15 +113,18 @@ class Cut(NamedTuple):
 
 
 def cut(chosen: np.ndarray | int, total: int, most: int, work: Work, large: bool) -> Iterator[Cut]:
-    """Tiles of at most `most` problems: of those `chosen` among `total`, or of the first so many.
+    """Tiles of the problems `chosen` among `total`, or of the first so many.
 
-    Compiled tiles hold a power of two of problems, and are filled up by repeating some.
+    NumPy's hold at `most` so many. Compiled ones have one of three sizes, all powers of two, and
+    are filled up by repeating some problems.
     """
     count = chosen if isinstance(chosen, int) else len(chosen)
-    size = min(1 << (max(most, 1).bit_length() - 1), 1 << (total - 1).bit_length())
+    least = min(1 << (max(most, 1).bit_length() - 1), 1 << (total - 1).bit_length())
     if work.cost == math.inf:
-        size = min(size, 1 << (count - 1).bit_length())
-    compiles = large and 2 * count >= size
+        least = min(least, 1 << (count - 1).bit_length())
+    size, compiles = least * sizes.TILES_PER_CALL, large and 2 * count >= least
+    while size > least and -count % size > sizes.TILE_WASTE * count:
+        size //= 2
     if not compiles:
         size = math.ceil(count / math.ceil(count / max(most, 1)))
     for start in range(0, count, size):

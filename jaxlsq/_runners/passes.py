@@ -45,8 +45,7 @@ def merge_rows(
     def on_host(firsts: np.ndarray) -> T:
         if len(firsts) > most:
             return merge(_stack(list(map(on_host, np.array_split(firsts, 2)))))
-        parts = in_threads(visit, firsts) if p <= sizes.THREADED_COLUMNS else map(visit, firsts)
-        return merge(_stack(list(parts)))
+        return merge(_stack(in_threads(visit, firsts, columns=p)))
 
     if len(firsts) == 1:
         return visit(firsts[0])

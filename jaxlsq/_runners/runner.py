@@ -53,6 +53,9 @@ class Source(Protocol):
 
 
 class HostSource(Source, Protocol):
+    @property
+    def features(self) -> int: ...
+
     def saving(self) -> float:
         """The bytes that compiling would speed up; 0 if it would not help."""
 
@@ -80,6 +83,10 @@ class Runner(Protocol):
 
     @property
     def source(self) -> Any: ...
+
+    @property
+    def compiles(self) -> bool:
+        """Whether each call of a stage is a compiled program of its own."""
 
     def over(self, source: Any) -> "Runner":
         """A runner of the same kind for another source."""

@@ -1,10 +1,11 @@
 """Share the tiles of a job on the host among the cores."""
 
 import concurrent.futures
+import contextlib
 import os
 import threading
 from collections.abc import Callable, Sequence
-from typing import TypeVar
+from typing import Any, TypeVar
 
 import numpy as np
 
@@ -16,16 +17,46 @@ R = TypeVar("R")
 _worker = threading.local()
 
 
-def in_threads(function: Callable[[T], R], items: Sequence[T]) -> list[R]:
-    """`function` of each item. Within a worker, further items stay in its own thread."""
-    if len(items) <= 1 or getattr(_worker, "is_busy", False):
-        return list(map(function, items))
+def in_threads(
+    function: Callable[[T], R],
+    items: Sequence[T],
+    *,
+    columns: int = 0,
+    within: Callable[[], contextlib.AbstractContextManager[Any]] = contextlib.nullcontext,
+) -> list[R]:
+    """`function` of each item, with every thread working `within` a context of its own.
+
+    It stays in one thread if that is a worker already, or if NumPy will meet so many `columns` that
+    BLAS runs threads itself.
+    """
+    if len(items) <= 1 or columns > sizes.THREADED_COLUMNS or getattr(_worker, "is_busy", False):
+        with within():
+            return list(map(function, items))
+    results: list[Any] = [None] * len(items)
+    waiting = list(range(len(items)))[::-1]
+
+    def work() -> None:
+        _worker.is_busy = True
+        try:
+            with within(), np.errstate(all="ignore"):
+                while (i := _next(waiting)) is not None:
+                    results[i] = function(items[i])
+        finally:  # After an error or an interrupt, the other threads stop at their next item.
+            _worker.is_busy = False
+            waiting.clear()
+
     cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
-    threads = min(len(items), cores or 1, sizes.MAX_THREADS)
-    with concurrent.futures.ThreadPoolExecutor(threads, initializer=_start_worker) as pool:
-        return list(pool.map(function, items))
+    others = min(len(items), cores or 1, sizes.MAX_THREADS) - 1
+    with concurrent.futures.ThreadPoolExecutor(max(others, 1)) as pool:
+        helpers = [pool.submit(work) for _ in range(others)]
+        work()
+    for helper in helpers:
+        helper.result()
+    return results
 
 
-def _start_worker() -> None:
-    _worker.is_busy = True
-    np.seterr(all="ignore")
+def _next(waiting: list[int]) -> int | None:
+    try:
+        return waiting.pop()
+    except IndexError:
+        return None

@@ -25,6 +25,10 @@ class Traced(NamedTuple):
     # XLA need not copy out the tile to hand it to a loop.
     within: tuple[TracedSource, Array] | None = None
 
+    @property
+    def compiles(self) -> bool:
+        return False
+
     def over(self, source: TracedSource) -> "Traced":
         return Traced(source)
 

@@ -209,9 +209,10 @@ class Dense:
 
     def saving(self) -> float:
         """BLAS is as fast as XLA on problems that are large by themselves."""
-        if (count := math.prod(self.batch)) == 1 or self.features > sizes.COMPILED_COLUMNS:
-            return 0
-        if 2 * (each := self.problem_bytes()) > sizes.TILE_BYTES:
+        count, each = math.prod(self.batch), self.problem_bytes()
+        is_tall = count == 1 or 2 * each > sizes.TILE_BYTES
+        has_many_targets = self.targets >= max(self.rows_in_all, sizes.UNROLLED_BATCH)
+        if self.features > sizes.COMPILED_COLUMNS or (is_tall and not has_many_targets):
             return 0
         if self._is_tabulated:
             each = self.rows_in_all * self.targets * self.rows.dtype.itemsize

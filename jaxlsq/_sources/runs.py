@@ -35,6 +35,10 @@ class Runs(NamedTuple):
     def batch(self) -> tuple[int, ...]:
         return self.start.shape
 
+    @property
+    def features(self) -> int:
+        return self.table.X.shape[-1]
+
     def saving(self) -> float:
         if self.table.X.shape[-1] > sizes.COMPILED_COLUMNS:
             return 0

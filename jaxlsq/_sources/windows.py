@@ -98,6 +98,10 @@ class Windows:
             position[self.order] = np.arange(len(position))
         return Runs(self.table, self.spec, self.start[position], position + 1, None, self.clock)
 
+    @property
+    def features(self) -> int:
+        return self.table.X.shape[-1]
+
     def saving(self) -> float:
         each = packed.count(self.table.X.shape[-1]) * self.table.dtype.itemsize
         return len(self.start) * each * sizes.WINDOW_WEIGHT

@@ -59,6 +59,8 @@ class Spec:
     def too_few(self, nobs: Array) -> Array:
         return nobs < self.min_obs
 
-    def bad_ridge(self) -> Array | bool:
+    def bad_ridge(self) -> Array:
         """`[...]`: whether some penalty is negative or not finite."""
-        return self.ridge is not None and ~((self.ridge >= 0) & (self.ridge < np.inf)).all(-1)
+        if self.ridge is None:
+            return np.zeros(self.min_obs.shape, bool)
+        return ~((self.ridge >= 0) & (self.ridge < np.inf)).all(-1)
