@@ -13,7 +13,6 @@ from .._inputs.options import check_summary
 from .._kernels.arrays import Array, is_jax
 from .._methods.solve import AcrossRows
 from .._methods.targets import without_targets
-from .._runners.buffers import writable
 from .._runners.compiling import compiled, in_host_memory, through_numpy
 from .._runners.host import Host
 from .._runners.traced import Traced
@@ -46,8 +45,7 @@ def execute(job: Job[T], call: Call, *extras: Any, follows_sharding: bool = True
 
 def _on_host(job: Job[T], call: Call, *extras: Any) -> T:
     with np.errstate(all="ignore"):
-        results = job(Host(call.source()), *extras)
-    return jax.tree.map(writable, _as_asked(results, call))
+        return _as_asked(job(Host(call.source()), *extras), call)
 
 
 def _traced(call: Call, *extras: Any, job: Job[T], placement: Placement | None) -> T:

@@ -86,7 +86,8 @@ def fit_groups(
     if call.layout.batch:
         raise ValueError(
             f"fit_groups takes one table, with X [n, p] and y [n] or [n, k]; got leading axes "
-            f"{call.layout.batch}. Stack the tables, and add a column to groups that tells them apart."
+            f"{call.layout.batch}. Stack the tables, and add a column to groups that tells them "
+            "apart."
         )
     keys, codes = _read_groups(columns, num_groups, call.n, missing)
     check_size("groups", len(keys) * call.k, call)

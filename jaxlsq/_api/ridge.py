@@ -15,6 +15,7 @@ from .._methods.targets import without_targets
 from .._models.path import best_penalty, for_display, ridge_path
 from .._results.fit import Fit
 from .._results.ridge_path import RidgePath
+from .._runners.buffers import writable
 from .._runners.runner import Runner
 from .._stages.rows import Drop
 from .._stages.solved import Solved
@@ -88,7 +89,7 @@ def ridge_cv(
         )
     solved, path = execute(_Search(check_method(method), call.cov, criterion, is_shared), call)
     chosen = Fit(solved, finish(solved, call, Labels.of(X, y)), rows_given(call.n, solved.status))
-    return RidgePath(chosen, *path, criterion=criterion)
+    return RidgePath(chosen, *map(writable, path), criterion=criterion)
 
 
 def _read_penalties(given: ArrayInput) -> Array:

@@ -12,22 +12,29 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
+from . import sizes
+
 T = TypeVar("T")
 
 Array = np.ndarray | jax.Array
 
 
+# Asking whether a value is a `jax.Array` costs as much as a small operation, so these come first.
+_HOST_TYPES = frozenset(
+    [np.ndarray, np.float64, np.float32, np.bool_, float, int, bool, type(None)]
+)
+
+
 def is_jax(*values: object) -> bool:
     """Whether any of the values is a JAX array or tracer."""
-    for value in values:  # noqa: SIM110, as a generator would double the cost of the check
-        if type(value) is not np.ndarray and isinstance(value, jax.Array):
-            return True
-    return False
+    if _HOST_TYPES.issuperset(map(type, values)):
+        return False
+    return any(isinstance(value, jax.Array) for value in values)
 
 
 def namespace(*values: object) -> Any:
     """`jax.numpy` if any of the values belongs to it, and otherwise `numpy`."""
-    return jnp if is_jax(*values) else np
+    return np if _HOST_TYPES.issuperset(map(type, values)) or not is_jax(*values) else jnp
 
 
 def constant(tree: T) -> T:
@@ -49,7 +56,8 @@ def only(defined: Array | bool, values: Array | float, otherwise: Array | float 
     """`values` where they are `defined`. Put on a formula's inputs, it keeps NaN from gradients."""
     if is_jax(defined, values, otherwise):
         return jnp.where(defined, values, otherwise)
-    if isinstance(values, np.ndarray | np.generic):
+    # A copy is worth avoiding only if it is large.
+    if isinstance(values, np.ndarray) and values.size > sizes.SMALL_ARRAY:
         everywhere = np.count_nonzero(defined) == np.size(defined)
         if everywhere and np.broadcast(defined, values, otherwise).shape == values.shape:
             return values
@@ -72,7 +80,10 @@ def safe_sqrt(squares: Array) -> Array:
         return np.sqrt(squares)
     positive = squares > 0
     # XLA takes a square for no less than zero even if it is NaN, so that is asked apart.
-    return only((squares >= 0) & (squares == squares), only(positive, jnp.sqrt(only(positive, squares, 1)), 0))
+    return only(
+        (squares >= 0) & (squares == squares),
+        only(positive, jnp.sqrt(only(positive, squares, 1)), 0),
+    )
 
 
 def lift(array: Array, axes: int) -> Array:

@@ -53,13 +53,22 @@ def inverse_cholesky(G: Array) -> Array:
 def _inverse_cholesky_numpy(G: Array) -> Array:
     """NumPy refuses a whole batch for one matrix, so that one is found by halving."""
     try:
-        return np.linalg.inv(np.linalg.cholesky(G).mT)
+        return _invert_upper(np.linalg.cholesky(G).mT)
     except np.linalg.LinAlgError:
         flat = G.reshape(-1, *G.shape[-2:])
         if len(flat) == 1:
             return np.full_like(G, np.nan)
         halves = flat[: len(flat) // 2], flat[len(flat) // 2 :]
         return np.concatenate(list(map(_inverse_cholesky_numpy, halves))).reshape(G.shape)
+
+
+def _invert_upper(R: np.ndarray) -> np.ndarray:
+    if (p := R.shape[-1]) <= sizes.INVERTED_COLUMNS:
+        return np.linalg.inv(R)
+    W, a, b = np.zeros(R.shape, R.dtype), slice(p // 2), slice(p // 2, p)
+    W[..., a, a], W[..., b, b] = _invert_upper(R[..., a, a]), _invert_upper(R[..., b, b])
+    W[..., a, b] = -(W[..., a, a] @ R[..., a, b]) @ W[..., b, b]
+    return W
 
 
 def _inverse_cholesky_across(G: Array) -> Array:

@@ -71,12 +71,12 @@ def fused_vecmat(u: Array, A: Array) -> Array:
 def dot(u: Array, v: Array, axis: int = -1) -> Array:
     """The inner product along `axis`. A short one is unrolled, to fuse with its neighbours."""
     count = u.shape[axis]
+    if type(u) is type(v) is np.ndarray and axis == -1 and count == v.shape[-1] > 1:
+        return np.vecdot(u, v)
     if count != v.shape[axis] or count == 0:
         return (u * v).sum(axis)
     if not is_jax(u, v):
-        if count == 1:
-            return (u * v).squeeze(axis)
-        return np.vecdot(u, v) if axis == -1 else np.einsum("...ni,...ni->...i", u, v)
+        return (u * v).squeeze(axis) if count == 1 else np.einsum("...ni,...ni->...i", u, v)
     if count > sizes.UNROLLED_TERMS:
         return (u * v).sum(axis)
     return functools.reduce(operator.add, map(operator.mul, _unstack(u, axis), _unstack(v, axis)))

@@ -89,6 +89,10 @@ MAX_TABLE_WIDTH = 4096
 SYMMETRIC_COLUMNS = 192
 # Up to this many columns, BLAS is faster on short blocks, for which it starts no threads.
 SHORT_BLOCK_COLUMNS = 32
+# NumPy inverts a larger triangle by halves, since it would take it for a full matrix.
+INVERTED_COLUMNS = 32
+# Up to this many entries, a NumPy call costs the same whatever it does.
+SMALL_ARRAY = 256
 # NumPy stores an array by columns if it has so few of them and so many entries.
 BY_COLUMNS, BY_COLUMNS_ENTRIES = 12, 4096
 # Up to this many columns, ridge keeps the p × p form however few the rows.

@@ -44,7 +44,7 @@ class ConjugateGradient:
 
     def solve(self, run: Runner, keep: Keep) -> Solved:
         def step(tile: Runner) -> Solved:
-            return tile.call(_solve, tile.source, method=self).trimmed(keep)
+            return tile.call(_solve, method=self).trimmed(keep)
 
         return map_blocks(run, step, self.work)
 

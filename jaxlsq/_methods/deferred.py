@@ -25,10 +25,8 @@ def differentiable(value: T, model: Callable[[D], T], data: D) -> T:
         return value
 
     # Before JAX 0.12, `scan` may inline a bare `custom_jvp` and silently lose its rule. It leaves
-    # one inside a checkpoint alone, and this checkpoint has nothing recomputed.
-    guarded = jax.checkpoint(
-        held, prevent_cse=False, policy=jax.checkpoint_policies.everything_saveable
-    )
+    # one inside a checkpoint alone.
+    guarded = jax.checkpoint(held, prevent_cse=False)
 
     def push(primals: tuple[T, D], tangents: tuple[Any, Any]) -> tuple[T, T]:
         leaves, structure = jax.tree.flatten(primals[1])

@@ -171,7 +171,7 @@ def coef_model(
 ) -> Array:
     """The coefficients as a function of the data, equal to `coef` at the data that were solved.
 
-    Each branch calls `describe(is_clean)` for itself, so that the cleaned copy of X is never stored.
+    Each branch calls `describe(is_clean)` itself, so that the cleaned copy of X is never stored.
     """
 
     def inverse(design: Design, keep: Array) -> Callable[[Array], Array]:

@@ -105,7 +105,7 @@ class GradientDescent:
             )
 
         def step(tile: Runner) -> Solved:
-            return tile.call(_descend, tile.source, method=self).trimmed(keep)
+            return tile.call(_descend, method=self).trimmed(keep)
 
         return map_blocks(run, step, self.work)
 

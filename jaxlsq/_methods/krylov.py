@@ -201,7 +201,7 @@ class Standardised(NamedTuple):
         status: Array,
         trace: Trace,
     ) -> Solved:
-        """The answer in the user's units. Without an `intercept`, any fit goes through the means."""
+        """The answer in the user's units. With no `intercept`, it goes through the means."""
         y_mean = self.y_mean
         if intercept is not None:
             y_mean = intercept + self.at_means(coef)

@@ -75,7 +75,7 @@ class Ladder:
         """Both on one tile, while its rows are in the cache. Also gives what is left to do."""
         source = run.source
         if source.is_wide and self.goal is Goal.PROMISE:
-            solved, flags = run.call(_by_rows, source, with_root=keep is Keep.COVARIANCE)
+            solved, flags = run.call(_by_rows, with_root=keep is Keep.COVARIANCE)
             return solved.trimmed(keep), flags
         # Without refinement, only a residual can need the second rung.
         has_second = self.goal is Goal.PROMISE or (
@@ -85,37 +85,41 @@ class Ladder:
         # A compiled call would spend a fifth of its time on handing out a small factor.
         is_cheap = has_second and run.compiles and source.features <= sizes.FUSED_COLUMNS
         hands_on = has_second and (keep is Keep.COVARIANCE or not is_cheap)
-        solved, needs, bounds = run.call(_first_rung, source, goal=self.goal, keep=keep, hands_on=hands_on)
+        solved, needs, bounds = run.call(_first_rung, goal=self.goal, keep=keep, hands_on=hands_on)
         needs = run.read(needs)
         if has_second:
 
             def second(part: Runner, *given: Any) -> tuple[Solved, Array]:
-                return part.read(part.call(_second_rung, part.source, *given, goal=self.goal, keep=keep))
+                return part.read(part.call(_second_rung, *given, goal=self.goal, keep=keep))
 
             flags, first = (needs == 2).any(-1), bounds and (solved, bounds)
-            solved, needs = run.where(flags, second, (solved.trimmed(keep), needs), first, needs, work=SECOND_RUNG)
+            solved, needs = run.where(
+                flags, second, (solved.trimmed(keep), needs), first, needs, work=SECOND_RUNG
+            )
         return solved.trimmed(keep), needs > 0
 
     def _third(self, keep: Keep, run: Runner) -> Solved:
-        return run.call(_third_rung, run.source, ladder=self, keep=keep)
+        return run.call(_third_rung, ladder=self, keep=keep)
 
 
 def _first_rung(
     source: Any, *, goal: Goal | None, keep: Keep, hands_on: bool
 ) -> tuple[Solved, Array, Bounds | None]:
     """The answer, the rung that it needs next, and if it `hands_on` all that the second needs."""
-    solved, bounds, needs = judged(*source.moments(), source.spec, goal=goal)
+    is_short = source.rereads and source.is_short
+    solved, bounds, needs = judged(*source.moments(), source.spec, goal=goal, is_short=is_short)
     return (solved, needs, bounds) if hands_on else (solved.trimmed(keep), needs, None)
 
 
 def judged(
-    sums: Moments, origin: Origin | None, spec: Spec, *, goal: Goal | None
+    sums: Moments, origin: Origin | None, spec: Spec, *, goal: Goal | None, is_short: bool = False
 ) -> tuple[Solved, Bounds, Array]:
     """The solution, its bounds, and `[..., k]` the rung that it needs next, or 0."""
     xp, (solved, bounds) = namespace(sums.yy), normal.solve_moments(sums, origin, spec)
-    needs = xp.full(solved.status.shape, 3, np.int8)
-    if goal is not None:
-        needs = error.judge(solved, bounds, spec, goal)
+    if goal is None:
+        needs = xp.full(solved.status.shape, 3, np.int8)
+    else:
+        needs = error.judge(solved, bounds, spec, goal, is_short=is_short)
     too_few = spec.too_few(sums.nobs)[..., None]
     if sums.invalid is not None:
         invalid = (sums.invalid | spec.bad_ridge())[..., None]
@@ -162,7 +166,7 @@ def _third_rung(source: Any, *, ladder: Ladder, keep: Keep) -> Solved:
 
 
 def _give_up(run: Runner, solved: Solved, flags: Array) -> Solved:
-    return run.call(_with_cause, run.source, solved, flags)
+    return run.call(_with_cause, solved, flags)
 
 
 def _with_cause(source: Dense, solved: Solved, flags: Array) -> Solved:

@@ -24,7 +24,7 @@ def summarise(run: Runner, *, by_qr: bool) -> Triangle:
 
 
 def _by_moments(run: Runner) -> tuple[Triangle, Array]:
-    return run.call(_of_moments, run.source)
+    return run.call(_of_moments)
 
 
 def _of_moments(source: Dense) -> tuple[Triangle, Array]:
@@ -35,7 +35,7 @@ def _of_moments(source: Dense) -> tuple[Triangle, Array]:
 
 
 def _by_qr(run: Runner) -> Triangle:
-    return run.call(_of_triangle, run.source)
+    return run.call(_of_triangle)
 
 
 def _of_triangle(source: Dense) -> Triangle:

@@ -56,7 +56,7 @@ def m_estimate(run: Runner, method: Reweighting) -> MEstimate:
     state = method.solve(apart)
 
     def conclude(tile: Runner, state: State) -> tuple[Solved, Array]:
-        return tile.call(_conclude, tile.source, state, loss=method.loss)
+        return tile.call(_conclude, state, loss=method.loss)
 
     # Reverse mode through a loop over tiles would cost the whole of X for each.
     is_traced = is_jax(source.rows.X)

@@ -74,14 +74,14 @@ def ridge_path(run: Runner) -> Path:
     if math.prod(source.batch) * source.targets == 0:
         return for_no_problems(lambda one: ridge_path(run.over(one)), source)
     size = GRID_SIZE if source.spec.penalties is None else source.spec.penalties.shape[-1]
-    quick = Work(1, sizes.TILE_BYTES, columns=size)
+    quick = Work(4, sizes.TILE_BYTES, columns=size)
     careful = Work(4, sizes.REPAIR_BYTES, sizes.THIRD_RUNG_SHARE)
 
     def climb(designs: Dense) -> Path:
         own = run.over(designs)
         if designs.rows_in_all <= designs.features + designs.spec.intercept:
             return map_blocks(own, _careful, careful)
-        path, flags = own.map(lambda tile: tile.call(_by_cholesky, tile.source), work=quick)
+        path, flags = own.map(lambda tile: tile.call(_by_cholesky), work=quick)
         return repair(own, flags, _careful, path, careful)
 
     # Centring must leave a row to factor.
@@ -110,7 +110,7 @@ def for_display(path: Path, penalty: Array, failed: Array) -> tuple[Array, ...]:
 
 
 def _careful(run: Runner) -> Path:
-    return run.call(_by_qr, run.source)
+    return run.call(_by_qr)
 
 
 def _by_cholesky(source: Dense) -> tuple[Path, Array]:

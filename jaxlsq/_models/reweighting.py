@@ -20,8 +20,8 @@ from .._kernels.selection import middle_values
 from .._methods.batching import batched
 from .._methods.ladder import Ladder
 from .._methods.targets import without_targets
+from .._runners.host import runner_for
 from .._runners.runner import Runner, Work
-from .._runners.traced import runner_for
 from .._sources.dense import Dense
 from .._stages.error import Goal
 from .._stages.rows import Rows
@@ -149,7 +149,7 @@ class Reweighting:
 
     def _iterate(self, run: Runner, state: State, ladder: Ladder) -> State:
         def advance(tile: Runner, state: State) -> State:
-            return tile.call(_advance, tile.source, state, method=self, ladder=ladder)
+            return tile.call(_advance, state, method=self, ladder=ladder)
 
         def visit_active(state: State) -> State:
             return run.where(state.active, advance, state, state, work=WORK)

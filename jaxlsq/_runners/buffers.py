@@ -7,11 +7,13 @@ more than a fit. So tiles pass through aligned buffers that each thread keeps fo
 import math
 import threading
 from collections.abc import Sequence
-from typing import Any
+from typing import TypeVar
 
 import numpy as np
 
 from .._kernels import sizes
+
+T = TypeVar("T")
 
 
 def aligned_empty(shape: Sequence[int], dtype: np.dtype) -> np.ndarray:
@@ -27,9 +29,9 @@ def is_aligned(array: np.ndarray) -> bool:
     return array.flags.c_contiguous and array.ctypes.data % sizes.ALIGNMENT == 0
 
 
-def writable(array: Any) -> Any:
-    """`array`, copied only if it is a view of a JAX buffer, which its owner may yet donate."""
-    return np.array(array) if isinstance(array, np.ndarray) and not array.flags.writeable else array
+def writable(array: T) -> T:
+    """`array`, copied if it is a NumPy view that is broadcast or that shows a JAX buffer."""
+    return array.copy() if isinstance(array, np.ndarray) and not array.flags.writeable else array
 
 
 class Buffers(threading.local):

@@ -11,7 +11,6 @@ import numpy as np
 
 from .._kernels import sizes
 from .._kernels.arrays import is_jax
-from .buffers import writable
 
 T = TypeVar("T")
 F = TypeVar("F", bound=Callable[..., Any])
@@ -23,20 +22,20 @@ class _Programs:
     def __init__(self) -> None:
         self.traced = 0
 
-        def stage(function: Callable[..., T], static: Any, *arguments: Any) -> T:
+        def stage(function: Callable[..., T], static: Any, /, *arguments: Any) -> T:
             self.traced += 1
             return function(*arguments, **dict(static))
 
         self.stage = jax.jit(stage, static_argnums=(0, 1))
 
-    def __call__(self, function: Callable[..., T], *arguments: Any, **static: Any) -> T:
+    def __call__(self, function: Callable[..., T], /, *arguments: Any, **static: Any) -> T:
         if self.traced >= sizes.MAX_PROGRAMS:
             self.traced = 0
             self.stage.clear_cache()
         return self.stage(function, tuple(static.items()), *arguments)
 
 
-# `compiled(function, *arguments, **static)` calls the function under `jax.jit`. It must be hashable.
+# `compiled(function, *arguments, **static)` calls a hashable function under `jax.jit`.
 compiled = _Programs()
 
 
@@ -71,7 +70,7 @@ def through_numpy(function: Callable[..., T], *arguments: Any) -> T:
     with jax.default_device(device), jax.core.eval_context():
         result = function(*jax.tree.map(lambda a: np.asarray(a) if is_jax(a) else a, arguments))
         committed = any(a.committed for a in arrays)
-        return jax.device_put(jax.tree.map(writable, result), device if committed else None)
+        return jax.device_put(result, device if committed else None)
 
 
 def portable(function: F) -> F:

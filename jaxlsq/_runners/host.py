@@ -1,7 +1,8 @@
 """The runner for concrete data: Python's loops and `if`, with NumPy arrays between stages.
 
-Modest work is evaluated on NumPy. For large work a stage is compiled when it is first reached, at
-a tile shape that does not depend on the length of the batch. The choice goes by shapes alone.
+Modest work is evaluated on NumPy. For large work a stage is compiled when it is first reached: at a
+tile shape that does not depend on the length of the batch, or for the whole of a JAX array, which
+then need not be cut or copied. The choice goes by shapes alone.
 """
 
 import functools
@@ -14,11 +15,13 @@ import jax
 import numpy as np
 
 from .._kernels import sizes
+from .._kernels.arrays import is_jax
 from .buffers import Buffers, aligned_empty
 from .compiling import at_once, compiled
 from .picking import flatten, pick, spread
-from .runner import HostSource, Piece, Step, Work
+from .runner import HostSource, Piece, Runner, Step, Work
 from .threads import in_threads
+from .traced import Traced
 
 T = TypeVar("T")
 
@@ -28,33 +31,51 @@ class Host(NamedTuple):
 
     source: Any
     compiles: bool = False
+    # Set if the source is more than a tile, so that a compiled stage has to loop over it.
+    loops: Work | None = None
 
     def over(self, source: HostSource) -> "Host":
         return Host(source, self.compiles)
 
-    def call(self, stage: Callable[..., T], *arguments: Any, **static: Any) -> T:
-        return compiled(stage, *arguments, **static) if self.compiles else stage(*arguments, **static)
+    def call(self, stage: Callable[..., T], *given: Any, **static: Any) -> T:
+        if not self.compiles:
+            return stage(self.source, *given, **static)
+        if self.loops is None:
+            return compiled(stage, self.source, *given, **static)
+        return compiled(_looped, self.source, *given, stage=stage, work=self.loops, **static)
 
     def read(self, tree: T) -> T:
         return jax.tree.map(np.asarray, tree) if self.compiles else tree
 
     def map(self, step: Step[T], *given: Any, work: Work) -> T:
-        batch, large = self.source.batch, self._is_large(work)
-        if not large and self.source.is_one_tile(work):
-            result = step(Host(self.source), *given)
-            return spread(result, batch) if batch else result
-        return self._visit(step, self.source.pieces(None, work, large), Collector(batch), given)
+        large = self._is_large(work)
+        if self._takes_whole(work, large):
+            return self._whole(step, given, work, large)
+        pieces = self.source.pieces(None, work, large)
+        return self._visit(step, pieces, Collector(self.source.batch), given)
 
     def where(self, flags: Any, step: Step[T], state: T, *given: Any, work: Work) -> T:
         if not np.count_nonzero(flags):
             return state
-        batch, large = self.source.batch, self._is_large(work)
+        batch, large, given = self.source.batch, self._is_large(work), self.read(given)
         chosen = np.flatnonzero(np.broadcast_to(flags, batch))
-        everything = len(chosen) == math.prod(batch)
-        if everything and not large and self.source.is_one_tile(work):
-            return spread(step(Host(self.source), *self.read(given)), batch)
-        out = Collector(batch, None if everything else self.read(state))
-        return self._visit(step, self.source.pieces(chosen, work, large), out, self.read(given))
+        is_all = len(chosen) == math.prod(batch)
+        if is_all and self._takes_whole(work, large):
+            return self._whole(step, given, work, large)
+        out = Collector(batch, None if is_all else self.read(state))
+        return self._visit(step, self.source.pieces(chosen, work, large), out, given)
+
+    def _takes_whole(self, work: Work, large: bool) -> bool:
+        return self.source.in_place if large else self.source.is_one_tile(work)
+
+    def _whole(self, step: Step[T], given: Any, work: Work, large: bool) -> T:
+        if not large:
+            results = step(Host(self.source), *given)
+        else:
+            with at_once(jax.config.jax_default_device):
+                run = Host(self.source, True, work)
+                results = run.read(step(run, *given))
+        return spread(results, self.source.batch) if self.source.batch else results
 
     def _is_large(self, work: Work) -> bool:
         if work.cost == math.inf:
@@ -69,11 +90,22 @@ class Host(NamedTuple):
             run = Host(piece.load(buffers), piece.compiles)
             out.put(piece, step(run, *pick(given, out.batch, piece.picked)))
 
-        if self.compiles or not any(piece.compiles for piece in pieces):
+        if not any(piece.compiles for piece in pieces):
             in_threads(visit, pieces, columns=self.source.features)
         else:
-            in_threads(visit, pieces, within=functools.partial(at_once, jax.config.jax_default_device))
+            in_threads(
+                visit, pieces, within=functools.partial(at_once, jax.config.jax_default_device)
+            )
         return out.whole()
+
+
+def _looped(source: Any, *given: Any, stage: Callable[..., T], work: Work, **static: Any) -> T:
+    return Traced(source).map(lambda run, *own: run.call(stage, *own, **static), *given, work=work)
+
+
+def runner_for(source: Any) -> Runner:
+    """The runner that suits the arrays of `source`."""
+    return Traced(source) if is_jax(*jax.tree.leaves(source)) else Host(source)
 
 
 class Collector:

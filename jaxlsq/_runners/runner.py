@@ -59,6 +59,10 @@ class HostSource(Source, Protocol):
     def saving(self) -> float:
         """The bytes that compiling would speed up; 0 if it would not help."""
 
+    @property
+    def in_place(self) -> bool:
+        """Whether compiled code can take it as it stands."""
+
     def is_one_tile(self, work: Work) -> bool:
         """Whether NumPy can take it as it stands."""
 
@@ -91,8 +95,11 @@ class Runner(Protocol):
     def over(self, source: Any) -> "Runner":
         """A runner of the same kind for another source."""
 
-    def call(self, stage: Callable[..., T], *arguments: Any, **static: Any) -> T:
-        """Call a stage, with hashable keywords. The result is for other stages, or for `read`."""
+    def call(self, stage: Callable[..., T], *given: Any, **static: Any) -> T:
+        """`stage(source, *given, **static)`. The result is for other stages, or for `read`.
+
+        The keywords are hashable. `given` and the result lead with the source's batch.
+        """
 
     def read(self, tree: T) -> T:
         """The results of stages, in a form that code between stages can compute with."""

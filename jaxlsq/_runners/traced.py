@@ -9,10 +9,9 @@ import jax.numpy as jnp
 from jax import lax
 
 from .._kernels import sizes
-from .._kernels.arrays import Array, choose, is_jax
-from .host import Host
+from .._kernels.arrays import Array, choose
 from .picking import flatten, pick, spread
-from .runner import Runner, Span, Step, TracedSource, Work
+from .runner import Span, Step, TracedSource, Work
 
 T = TypeVar("T")
 
@@ -32,8 +31,8 @@ class Traced(NamedTuple):
     def over(self, source: TracedSource) -> "Traced":
         return Traced(source)
 
-    def call(self, stage: Callable[..., T], *arguments: Any, **static: Any) -> T:
-        return stage(*arguments, **static)
+    def call(self, stage: Callable[..., T], *given: Any, **static: Any) -> T:
+        return stage(self.source, *given, **static)
 
     def read(self, tree: T) -> T:
         return tree
@@ -85,11 +84,6 @@ class Traced(NamedTuple):
             return lax.cond(flags.any(), redo_all, lambda: state)
         flat = jax.tree.map(lambda a: flatten(a, batch), state)
         return _unflatten(update(redo, flat, flags.ravel(), size), batch)
-
-
-def runner_for(source: Any) -> Runner:
-    """The runner that suits the arrays of `source`."""
-    return Traced(source) if is_jax(*jax.tree.leaves(source)) else Host(source)
 
 
 def update(function: Callable[[Array], T], state: T, flags: Array, size: int) -> T:

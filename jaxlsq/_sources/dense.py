@@ -71,6 +71,11 @@ class Dense:
         """Whether the first rung should take the n × n form."""
         return wide.suits(self.rows_in_all, self.features, self.spec)
 
+    @property
+    def is_short(self) -> bool:
+        """Whether it is one problem of so few rows that a pass costs less than the call."""
+        return math.prod(self.batch) == 1 and self.rows_in_all <= sizes.SURVEY_ROWS
+
     def targets_apart(self) -> Self:
         """With each target as a problem of its own, along a last batch axis."""
         return self.with_batch_axis(self.rows.Y.mT[..., None])
@@ -208,15 +213,17 @@ class Dense:
         return self
 
     def saving(self) -> float:
-        """BLAS is as fast as XLA on problems that are large by themselves."""
+        """NumPy rows that are one tall problem, or have many columns, are left to BLAS."""
         count, each = math.prod(self.batch), self.problem_bytes()
         is_tall = count == 1 or 2 * each > sizes.TILE_BYTES
         has_many_targets = self.targets >= max(self.rows_in_all, sizes.UNROLLED_BATCH)
-        if self.features > sizes.COMPILED_COLUMNS or (is_tall and not has_many_targets):
-            return 0
         if self._is_tabulated:
             each = self.rows_in_all * self.targets * self.rows.dtype.itemsize
-        return count * each * (sizes.JAX_WEIGHT if self.in_place else 1)
+        if self.in_place:
+            return count * each * sizes.JAX_WEIGHT
+        if self.features > sizes.COMPILED_COLUMNS or (is_tall and not has_many_targets):
+            return 0
+        return count * each
 
     def is_one_tile(self, work: Work) -> bool:
         count = math.prod(self.batch)

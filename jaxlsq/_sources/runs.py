@@ -44,6 +44,10 @@ class Runs(NamedTuple):
             return 0
         return int((self.stop - self.start).sum()) * self.table.row_bytes * sizes.GATHER_WEIGHT
 
+    @property
+    def in_place(self) -> bool:
+        return False
+
     def is_one_tile(self, work: Work) -> bool:
         return False
 

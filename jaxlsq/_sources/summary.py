@@ -1,7 +1,8 @@
 """Problems known only by the triangles of their rows, which cannot be read again."""
 
+import dataclasses
 import math
-from typing import NamedTuple
+from typing import ClassVar
 
 from .._kernels.arrays import Array
 from .._runners.runner import Work
@@ -10,16 +11,17 @@ from .._stages.scaling import Scaling
 from .._stages.spec import Spec
 
 
-class Summarised(NamedTuple):
+@dataclasses.dataclass(frozen=True)
+class Summarised:
     """A source with one target for each problem. It is small, and so always one tile."""
 
     triangles: triangles.Triangle
     spec: Spec
 
-    has_moments = False  # type: ignore[misc]
-    rereads = False  # type: ignore[misc]
-    is_wide = False  # type: ignore[misc]
-    targets = 1  # type: ignore[misc]
+    has_moments: ClassVar[bool] = False
+    rereads: ClassVar[bool] = False
+    is_wide: ClassVar[bool] = False
+    targets: ClassVar[int] = 1
 
     @property
     def batch(self) -> tuple[int, ...]:

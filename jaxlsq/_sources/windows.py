@@ -2,6 +2,7 @@
 
 import dataclasses
 import functools
+import itertools
 import math
 from collections.abc import Iterator
 from typing import ClassVar
@@ -85,6 +86,7 @@ class Windows:
     has_moments: ClassVar[bool] = True
     rereads: ClassVar[bool] = False
     is_wide: ClassVar[bool] = False
+    in_place: ClassVar[bool] = False
     targets: ClassVar[int] = 1
 
     @property
@@ -115,6 +117,8 @@ class Windows:
 
     def _scanned(self, compiles: bool) -> Iterator[Piece]:
         table, spec, tile = self.table, self.spec, sizes.SCANS_PER_TILE
+        # Matrices that are not unrolled are large enough to fill the cache one scan at a time.
+        tile = tile if self.features <= sizes.FUSED_COLUMNS else 1
         width, group = (1, tile) if compiles else (tile, 1)
         found = plan_scans(
             self.start, self.clock, table.X.shape[-1], table.dtype, width=width, group=group
@@ -132,7 +136,7 @@ class Windows:
             problems = position if self.order is None else self.order[position]
             return Scans(Lanes.of(table, spec, *own), pick(spec, self.batch, problems))
 
-        for number, (first, stop) in enumerate(zip(edges[:-1], edges[1:], strict=True)):
+        for number, (first, stop) in enumerate(itertools.pairwise(edges)):
             if first < stop:
                 into = slice(first, stop) if self.order is None else self.order[first:stop]
                 kept = found.step_of_row[first:stop] - number * size

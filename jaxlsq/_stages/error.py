@@ -43,7 +43,10 @@ PROMISE, RESIDUAL_PROMISE = 1000, 10
 GRAM_ERROR = 4
 # The relative error of each coefficient, and of rss, that the first rung may leave, in eps.
 FIRST_RUNG_ERROR = 2**13
-# The same for the second, whose failure costs far more: nine digits, or three in float32.
+# The same for the rss of one short problem, where a second pass costs next to nothing.
+SHORT_RSS_ERROR = 64
+# The relative error that the second rung may leave, as its failure costs far more: nine digits, or
+# three in float32.
 SECOND_RUNG_ERROR = {8: 2.0**-31, 4: 2.0**-10}
 # Beyond this inflation the first rung is refined even where a large residual excuses its error.
 MAX_INFLATION = 128
@@ -92,7 +95,7 @@ def allowance(share: float, scaled_coef: Array, kappa_squared: Array, residual: 
     return share * scaled_coef + RESIDUAL_PROMISE * kappa_squared * residual
 
 
-def judge(solved: Solved, bounds: Bounds, spec: Spec, goal: Goal) -> Array:
+def judge(solved: Solved, bounds: Bounds, spec: Spec, goal: Goal, *, is_short: bool) -> Array:
     """`[..., k]`: the rung that each answer of the first needs, or 0 if it is good enough."""
     xp, residual = namespace(solved.coef), solved.residual
     usable = is_refinable(bounds.inflation) & xp.isfinite(bounds.magnitude)
@@ -114,7 +117,8 @@ def judge(solved: Solved, bounds: Bounds, spec: Spec, goal: Goal) -> Array:
             signal, extra = _intercept_signal(solved, bounds)
             done = done & (noise + extra <= FIRST_RUNG_ERROR * xp.maximum(signal, scatter))
     if spec.keep > Keep.COEF:
-        done = done & (bounds.magnitude <= math.sqrt(FIRST_RUNG_ERROR) * residual)
+        limit = SHORT_RSS_ERROR if is_short else FIRST_RUNG_ERROR
+        done = done & (bounds.magnitude <= math.sqrt(limit) * residual)
     return _next_rung(usable, done)
 
 

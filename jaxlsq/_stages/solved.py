@@ -108,7 +108,7 @@ class Solved(NamedTuple):
         rung: int,
         trace: Trace | None = None,
     ) -> "Solved":
-        """From the factor of each design, with no axis of targets. `total` is y's centred length."""
+        """From a factor that has no axis of targets yet. `total` is the centred length of y."""
         xp, shape = namespace(residual), residual.shape
         if status is None:
             status = xp.zeros(shape, np.int32)

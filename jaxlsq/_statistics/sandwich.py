@@ -184,7 +184,7 @@ def with_sandwich(run: Runner, solved: Solved, kind: Kind) -> Solved:
     )
 
     def step(tile: Runner, fitted: _Fitted) -> tuple[Array, Array | None]:
-        return tile.call(_meat, tile.source, fitted, kind=kind)
+        return tile.call(_meat, fitted, kind=kind)
 
     apart = run.over(run.source.targets_apart())
     has_work = solved.status.size and run.source.rows_in_all
