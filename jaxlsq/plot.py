@@ -8,14 +8,15 @@ import statistics
 from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any
 
-import jax
 import numpy as np
 
 from ._api.diagnose import diagnose
 from ._inputs.conversion import ArrayInput, RowsInput, as_array
 from ._inputs.frames import to_numbers, wrap
 from ._inputs.messages import listing
+from ._kernels import trees
 from ._kernels.arrays import Array
+from ._kernels.lazy import JaxArray
 from ._results.diagnostics import Diagnostics
 from ._results.evaluation import evaluate
 from ._results.fit import Fit
@@ -193,7 +194,7 @@ def coefficients(
         level: That of the intervals.
         ax: Where to draw.
     """
-    fit = jax.tree.map(np.asarray, fit)
+    fit = trees.map(np.asarray, fit)
     known, formula = fit.param_names, fit.about.labels.formula
     if names is None:
         chosen = list(range(int(fit.has_intercept), len(known))) or [0]
@@ -280,7 +281,7 @@ def ridge_path(path: RidgePath) -> "Figure":
     """The coefficients and the errors of `ridge_cv` against the penalty, the chosen one marked."""
     if not isinstance(path, RidgePath) or path.status.ndim:
         raise ValueError("ridge_path shows one problem and target of ridge_cv, such as path[0]")
-    path = jax.tree.map(np.asarray, path)
+    path = trees.map(np.asarray, path)
     order = np.argsort(path.penalties)
     x, coefs = path.penalties[order], path.coefs[order]
     figure, (top, bottom) = _pyplot().subplots(2, sharex=True, figsize=(7, 6), layout="constrained")
@@ -439,7 +440,7 @@ def _one(fit: Fit) -> Fit:
             f"this plot shows one fit, not a batch of shape {fit.status.shape}: index the fit and "
             "its data, as in fit[0] or fit['name']"
         )
-    return jax.tree.map(np.asarray, fit)
+    return trees.map(np.asarray, fit)
 
 
 def _diagnose_one(
@@ -450,7 +451,7 @@ def _diagnose_one(
 
 
 def _on_numpy(value: Any) -> Any:
-    return np.asarray(value) if isinstance(value, jax.Array) else value
+    return np.asarray(value) if isinstance(value, JaxArray) else value
 
 
 def _feature(fit: Fit, X: RowsInput, which: str | int) -> tuple[str, np.ndarray]:

@@ -3,11 +3,10 @@
 import numbers
 import warnings
 
-import jax
-
 from .._inputs.arguments import read
 from .._inputs.conversion import ArrayInput, RowsInput
 from .._inputs.frames import check_indexes
+from .._kernels import trees
 from .._kernels.arrays import Array, is_jax, lift, namespace
 from .._results.about import swap_targets
 from .._results.diagnostics import Diagnostics
@@ -93,7 +92,7 @@ def _with_factor(solved: Solved, X: Array, y: Array, weights: Array | None) -> S
         exact = refit(X, y, intercept=solved.has_intercept, weights=weights, missing="drop").solved
     factor = exact.factor
     if extra := solved.status.ndim - exact.status.ndim:
-        factor = jax.tree.map(lambda a: lift(a, a.ndim + extra), factor)
+        factor = trees.map(lambda a: lift(a, a.ndim + extra), factor)
     return solved._replace(factor=factor._replace(nobs=solved.factor.nobs))
 
 
@@ -107,5 +106,5 @@ def _examine(
     X, w = lift(for_targets(X, 2, several), axes + 1), lift(for_targets(w, 1, several), axes)
     y = lift(swap_targets(y, several), axes)
     found = influence.examine(solved, X, y, w, lags)
-    by_row, vif = jax.tree.map(lambda a: swap_targets(a, several), (found.by_row, found.vif))
+    by_row, vif = trees.map(lambda a: swap_targets(a, several), (found.by_row, found.vif))
     return found._replace(by_row=by_row, vif=vif), influence.are_fitted_rows(solved, found, y, w)

@@ -5,12 +5,12 @@ import functools
 from collections.abc import Callable
 from typing import Any, TypeVar
 
-import jax
 import numpy as np
 
 from .._inputs.call import Call
 from .._inputs.options import check_summary
 from .._kernels.arrays import Array, is_jax
+from .._kernels.lazy import jax
 from .._methods.solve import AcrossRows
 from .._methods.targets import without_targets
 from .._runners.compiling import compiled, in_host_memory, through_numpy

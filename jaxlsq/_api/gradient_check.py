@@ -7,12 +7,10 @@ import math
 from collections.abc import Callable
 from typing import Any
 
-import jax
-import jax.numpy as jnp
 import numpy as np
-from jax.flatten_util import ravel_pytree
 
 from .._inputs.conversion import ArrayInput
+from .._kernels.lazy import JaxArray, ShapeDtypeStruct, jax, jnp
 from .._results.state import storable
 
 # Multiple of eps·scale allowed for rounding: a sum of many terms errs by more than one of them.
@@ -94,7 +92,7 @@ def check_gradient(
     True
     """
     leaves = jax.tree.leaves((at, args))
-    on_host = not any(isinstance(leaf, jax.Array) for leaf in leaves)
+    on_host = not any(isinstance(leaf, JaxArray) for leaf in leaves)
     with jax.enable_x64() if on_host else contextlib.nullcontext():
         point, rebuild, flatten = _as_point(at)
         given = flatten(gradient(rebuild(point), *args)).copy()
@@ -103,7 +101,7 @@ def check_gradient(
                 f"`gradient` returned shape {given.shape}; expected {point.shape}, that of `at`"
             )
 
-        def f(x: jax.Array) -> jax.Array:
+        def f(x: JaxArray) -> JaxArray:
             return jnp.asarray(loss(rebuild(x), *args))
 
         with jax.default_matmul_precision("highest"):
@@ -135,10 +133,11 @@ def check_gradient(
     )
 
 
-def _as_point(at: Any) -> tuple[jax.Array, Callable[[jax.Array], Any], Callable[[Any], np.ndarray]]:
+def _as_point(at: Any) -> tuple[JaxArray, Callable[[JaxArray], Any], Callable[[Any], np.ndarray]]:
     """`at` as one float array; the map back; and the map from a gradient to that layout."""
+    from jax.flatten_util import ravel_pytree
 
-    def floating(x: Any) -> jax.Array:
+    def floating(x: Any) -> JaxArray:
         x = jnp.asarray(x)
         if jnp.iscomplexobj(x):
             raise TypeError(f"`at` is {x.dtype}; expected real numbers")
@@ -159,7 +158,7 @@ def _coarsest_eps(values: list[Any]) -> float:
     return max(float(jnp.finfo(d).eps) for d in dtypes if jnp.issubdtype(d, jnp.floating))
 
 
-def _batch_shape(f: Callable, point: jax.Array, value: jax.ShapeDtypeStruct) -> tuple[int, ...]:
+def _batch_shape(f: Callable, point: JaxArray, value: ShapeDtypeStruct) -> tuple[int, ...]:
     """The leading axes along which each loss depends on its own point alone.
 
     Shapes cannot tell: k losses of a k × k array may belong to its rows or to its columns.
@@ -179,7 +178,7 @@ def _batch_shape(f: Callable, point: jax.Array, value: jax.ShapeDtypeStruct) -> 
 
 
 def _references(
-    f: Callable[[jax.Array], jax.Array], point: jax.Array, batch: tuple[int, ...], eps: float
+    f: Callable[[JaxArray], JaxArray], point: JaxArray, batch: tuple[int, ...], eps: float
 ) -> tuple[np.ndarray, np.ndarray]:
     """The three reference gradients and their tolerances, each `[3, *point.shape]`."""
     flat = point.reshape(math.prod(batch), -1)
@@ -189,7 +188,7 @@ def _references(
     steps = np.geomspace(np.maximum(size, 1) / 4, shortest, STEPS)
     probes = np.stack([x + steps, x - steps]).astype(point.dtype)
 
-    def losses(x: jax.Array) -> jax.Array:
+    def losses(x: JaxArray) -> JaxArray:
         return f(x.reshape(point.shape)).reshape(len(x), -1).sum(1)
 
     # The program belongs to this function object, and is freed with it.
@@ -218,7 +217,7 @@ def _references(
     )
 
 
-def _probe(losses: Callable, x: jax.Array, probes: jax.Array) -> tuple[jax.Array, ...]:
+def _probe(losses: Callable, x: JaxArray, probes: JaxArray) -> tuple[JaxArray, ...]:
     """Visit each entry of `x[points, entries]`, in all the points at once.
 
     Returns the losses, the reverse and forward gradients, the Hessian's diagonal, |H||x|, and the
@@ -227,7 +226,7 @@ def _probe(losses: Callable, x: jax.Array, probes: jax.Array) -> tuple[jax.Array
     value = losses(x)
     reverse, hessian_row = jax.vjp(jax.grad(lambda x: losses(x).sum()), x)
 
-    def visit(j: jax.Array) -> tuple[jax.Array, ...]:
+    def visit(j: JaxArray) -> tuple[JaxArray, ...]:
         unit = jnp.zeros_like(x).at[:, j].set(1)
         try:
             forward = jax.jvp(losses, (x,), (unit,))[1]

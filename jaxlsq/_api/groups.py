@@ -4,7 +4,6 @@ import dataclasses
 import numbers
 from typing import Any
 
-import jax
 import numpy as np
 
 from .._inputs.arguments import Layout
@@ -20,7 +19,9 @@ from .._inputs.options import (
     check_ridge,
     check_summary,
 )
+from .._kernels import trees
 from .._kernels.arrays import Array, is_jax
+from .._kernels.lazy import jax
 from .._methods.tables import solve_scattered
 from .._results.aligned import GroupFit
 from .._runners.runner import Runner
@@ -113,7 +114,7 @@ class _Groups:
     def __call__(self, run: Runner, codes: Array, ridge: Array | None) -> Solved:
         # The solvers need a row and a group, even if neither counts.
         table, count = run.source.with_rows(1), max(self.count, 1)
-        spec = jax.tree.map(lambda a: a[None], table.spec)
+        spec = trees.map(lambda a: a[None], table.spec)
         spec = spec.replace(ridge=None if ridge is None else ridge.astype(table.rows.dtype))
         if not len(codes):
             codes = np.full(1, -1, np.int32)
@@ -124,9 +125,9 @@ class _Groups:
             order, start, stop = sort_rows(
                 codes if inside.all() else np.where(inside, codes.astype(int), -1), count
             )
-            runs = Runs(jax.tree.map(np.ascontiguousarray, table.rows), spec, start, stop, order)
+            runs = Runs(trees.map(np.ascontiguousarray, table.rows), spec, start, stop, order)
             solved = run.over(runs).map(self.regression, work=self.regression.method.work)
-        return solved if self.count else jax.tree.map(lambda a: a[:0], solved)
+        return solved if self.count else trees.map(lambda a: a[:0], solved)
 
 
 def _read_groups(

@@ -4,9 +4,8 @@ import math
 import os
 import pathlib
 
-import jax
-
 from .._inputs.call import Call
+from .._kernels.lazy import jax
 from .._statistics.sandwich import Sandwich
 
 CGROUP_LIMIT = pathlib.Path("/sys/fs/cgroup/memory.max")

@@ -5,7 +5,6 @@ import datetime
 import math
 from typing import Any
 
-import jax
 import numpy as np
 
 from .._inputs.call import read_call
@@ -23,6 +22,7 @@ from .._inputs.options import (
     check_summary,
 )
 from .._inputs.series import Series, read_series
+from .._kernels import trees
 from .._kernels.arrays import Array, namespace
 from .._methods.tables import solve_scanned, solve_windows
 from .._results.aligned import RollingFit
@@ -144,7 +144,7 @@ class _Rolling:
             )
         else:
             windows = Windows(
-                jax.tree.map(np.ascontiguousarray, table), spec, series.start, series.order, clock
+                trees.map(np.ascontiguousarray, table), spec, series.start, series.order, clock
             )
             if method in SUMMARY_METHODS and not isinstance(self.regression.cov, Sandwich):
                 solved = solve_windows(windows, method)
@@ -155,7 +155,7 @@ class _Rolling:
             a = a[: math.prod(shape), 0].reshape(shape + a.shape[2:])
             return a.swapaxes(len(shape) - 2, len(shape) - 1)
 
-        solved = jax.tree.map(by_row, solved._replace(ridge=None))
+        solved = trees.map(by_row, solved._replace(ridge=None))
         if source.spec.ridge is not None:
             solved = solved._replace(ridge=source.spec.ridge[..., None, None, :])
         if self.forgets and spec.keep is Keep.COVARIANCE:  # Decayed weights are no precisions.
@@ -179,13 +179,13 @@ def _as_table(source: Dense, shape: tuple[int, ...], series: Series) -> tuple[Ro
         is_shared = math.prod(a.shape[:axes]) == 1
         return a.reshape(1, *a.shape[axes:]) if is_shared else flat(xp.expand_dims(a, axes))
 
-    table = jax.tree.map(flat, apart.rows)
+    table = trees.map(flat, apart.rows)
     if series.order is not None:
-        table = jax.tree.map(lambda a: a[series.order], table)
+        table = trees.map(lambda a: a[series.order], table)
     if series.unkeyed is not None:
         weights = xp.where(series.unkeyed, 0, 1 if table.weights is None else table.weights)
         table = table.replace(weights=weights.astype(table.dtype))
-    return table, jax.tree.map(by_window, apart.spec)
+    return table, trees.map(by_window, apart.spec)
 
 
 def _read_min_obs(min_obs: Any, rows: int | None, params: int) -> int:

@@ -6,7 +6,6 @@ import math
 from collections.abc import Callable, Iterable
 from typing import Any, Literal
 
-import jax
 import numpy as np
 
 from .._inputs import options
@@ -15,8 +14,9 @@ from .._inputs.call import cutoff_for, read_call
 from .._inputs.conversion import ArrayInput, as_array
 from .._inputs.labels import Labels
 from .._inputs.options import MissingOption
-from .._kernels import sizes
+from .._kernels import sizes, trees
 from .._kernels.arrays import is_jax, lift
+from .._kernels.lazy import Tracer, jax
 from .._methods.solve import METHODS, Method, without_blank_feature
 from .._methods.summarise import summarise
 from .._methods.targets import without_targets
@@ -140,7 +140,7 @@ class RowSummary:
             )
             penalty = lift(penalty.astype(DOUBLE), len(batch) + 1)[..., None, :]
         axes, dtypes = len(batch) + 1, self._dtypes or {DOUBLE}
-        total = jax.tree.map(lambda a: a[(None,) * (axes - total.nobs.ndim)], total)
+        total = trees.map(lambda a: a[(None,) * (axes - total.nobs.ndim)], total)
         # The rank can be no surer than the coarsest data.
         cutoff = max(cutoff_for(rcond, dtype) for dtype in dtypes)
         spec = Spec(
@@ -157,9 +157,7 @@ class RowSummary:
             solved = solved if self._features else without_blank_feature(solved)
             solved = solved if self._several_targets else without_targets(solved, axes - 1)
             dtype = np.result_type(*dtypes)
-            solved = jax.tree.map(
-                lambda a: a.astype(dtype if a.dtype == DOUBLE else a.dtype), solved
-            )
+            solved = trees.map(lambda a: a.astype(dtype if a.dtype == DOUBLE else a.dtype), solved)
         rows = np.full((1,) * solved.status.ndim, self._rows)
         if self._device:
             solved, rows = jax.device_put((solved, rows))
@@ -183,7 +181,7 @@ def _check(
 def _summary(
     X: Any, y: Any, weights: Any = None, *, missing: MissingOption, by_qr: bool
 ) -> RowSummary:
-    if any(isinstance(a, jax.core.Tracer) for a in (X, y, weights)):
+    if any(isinstance(a, Tracer) for a in (X, y, weights)):
         raise TypeError("a stream is summarised on the host, so its chunks cannot be traced")
     device, labels = is_jax(X, y, weights), Labels.of(X, y)
     X, y, weights = (np.asarray(a) if is_jax(a) else a for a in (X, y, weights))
@@ -211,10 +209,10 @@ def _summary(
 
 def _of_slice(source: Dense, rows: slice, by_qr: bool) -> Triangle:
     index = (*[slice(None)] * len(source.batch), rows)
-    part = source.replace(rows=jax.tree.map(lambda a: a[index], source.rows)).with_features()
+    part = source.replace(rows=trees.map(lambda a: a[index], source.rows)).with_features()
     with np.errstate(all="ignore"):
         found = summarise(Host(part.replace(spec=source.spec)), by_qr=by_qr)
-    return jax.tree.map(np.array, found._replace(nobs=found.nobs.astype(np.int64)))
+    return trees.map(np.array, found._replace(nobs=found.nobs.astype(np.int64)))
 
 
 def _carry(parts: dict[int, Triangle], level: int, part: Triangle) -> None:

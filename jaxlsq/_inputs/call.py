@@ -4,13 +4,14 @@ import dataclasses
 import math
 from typing import Any
 
-import jax
 import numpy as np
 
+from .._kernels import trees
 from .._kernels.arrays import Array, is_jax, lift, namespace
+from .._kernels.trees import static
 from .._sources.dense import Dense
 from .._sources.shards import Placement
-from .._stages.rows import Drop, Rows, static
+from .._stages.rows import Drop, Rows
 from .._stages.spec import DEFAULT_RCOND_IN_EPS, Keep, Spec
 from .._statistics.sandwich import Cluster, Kind
 from . import options
@@ -19,7 +20,7 @@ from .clusters import check_cov, cluster_codes
 from .conversion import ArrayInput
 
 
-@jax.tree_util.register_dataclass
+@trees.register
 @dataclasses.dataclass(frozen=True)
 class Call:
     """A checked call. Its arrays are as the user gave them, so making it computes nothing."""
@@ -57,7 +58,7 @@ class Call:
 
         X, Y = X[:, None] if X.ndim == 1 else X, y if layout.several_targets else y[..., None]
         if xp is not np:
-            X, Y, weights = jax.tree.map(lambda a: a.astype(dtype), (X, Y, weights))
+            X, Y, weights = trees.map(lambda a: a.astype(dtype), (X, Y, weights))
         arrays = aligned(X, 2), aligned(Y, 2), aligned(weights, 1)
         rows = Rows(*arrays, dtype, self.drop, aligned(clusters, 2), self.cluster_bounds)
         spec = Spec(

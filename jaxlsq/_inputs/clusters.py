@@ -3,11 +3,10 @@
 import functools
 from typing import Any
 
-import jax
-import jax.numpy as jnp
 import numpy as np
 
 from .._kernels.arrays import Array, is_jax
+from .._kernels.lazy import JaxArray, Tracer, jnp
 from .._runners.compiling import compiled
 from .._statistics.sandwich import HAC, HC, Cluster, Clustered, Kind
 from .arguments import Layout
@@ -67,7 +66,7 @@ def _check_shape(labels: Any, n: int, batch: tuple[int, ...]) -> None:
 
 
 def _host_codes(labels: Any) -> np.ndarray:
-    if isinstance(labels, jax.core.Tracer):
+    if isinstance(labels, Tracer):
         raise TypeError("the groups of Cluster are traced, so X or y must be a JAX array too")
     distinct, codes = factorise("the groups of Cluster", labels)
     if (codes < 0).any():
@@ -81,9 +80,9 @@ def _host_codes(labels: Any) -> np.ndarray:
     return np.apply_along_axis(lambda row: factorise("", row)[1], -1, codes)
 
 
-def _device_codes(*ways: jax.Array) -> jax.Array:
+def _device_codes(*ways: JaxArray) -> JaxArray:
     @functools.partial(jnp.vectorize, signature="(n,w)->(n)")
-    def number(labels: jax.Array) -> jax.Array:
+    def number(labels: JaxArray) -> JaxArray:
         order = jnp.lexsort(labels.T)
         ordered = labels[order]
         fresh = (ordered != jnp.roll(ordered, 1, 0)).any(-1).at[:1].set(False)

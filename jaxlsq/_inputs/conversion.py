@@ -3,11 +3,11 @@
 from collections.abc import Hashable, Iterable, Mapping, Sequence
 from typing import Protocol, TypeAlias
 
-import jax
 import numpy as np
 from numpy.typing import ArrayLike
 
 from .._kernels.arrays import Array
+from .._kernels.lazy import JaxArray, jax
 from .frames import to_numbers
 
 
@@ -22,7 +22,7 @@ class FrameOrSeries(Protocol):
 
 # Numbers. In a list, None is a missing value.
 ArrayInput: TypeAlias = (
-    ArrayLike | jax.Array | FrameOrSeries | Sequence[float | Sequence[float | None] | None]
+    ArrayLike | JaxArray | FrameOrSeries | Sequence[float | Sequence[float | None] | None]
 )
 # A label of any type for each row.
 LabelColumn: TypeAlias = ArrayInput | Sequence[Hashable]
@@ -36,7 +36,7 @@ RowsInput: TypeAlias = ArrayInput | FrameInput | None
 
 def as_array(name: str, value: object) -> Array:
     """`value` as a numeric array, not copied if it is one. Masked entries and None become NaN."""
-    if isinstance(value, jax.Array):
+    if isinstance(value, JaxArray):
         return value
     if (numbers := to_numbers(name, value)) is not None:
         return numbers
@@ -45,7 +45,9 @@ def as_array(name: str, value: object) -> Array:
         return np.where(np.ma.getmaskarray(value), np.nan, data)
     try:
         array = np.asarray(value)
-    except jax.errors.TracerArrayConversionError:
+    except TypeError as error:
+        if not isinstance(error, jax.errors.TracerArrayConversionError):
+            raise
         return jax.numpy.asarray(value)
     except ValueError as error:
         raise ValueError(f"{name} is not a rectangular array: {error}") from None
@@ -77,7 +79,7 @@ def narrow(name: str, array: Array, dtype: np.dtype, row_axis: int | None) -> Ar
 
     Columns run along `row_axis`. Without one, only the range of the values matters.
     """
-    if isinstance(array, jax.Array):
+    if isinstance(array, JaxArray):
         return array
     with np.errstate(all="ignore"):
         cast = array.astype(dtype, copy=False)

@@ -3,10 +3,10 @@
 from collections.abc import Mapping
 from typing import Any
 
-import jax
 import numpy as np
 
 from .._kernels import sizes
+from .._kernels.lazy import JaxArray, Tracer
 from .frames import check_indexes, column_names, factorise, wrap
 from .labels import Keys
 
@@ -20,7 +20,7 @@ def key_columns(groups: Any, **given: Any) -> dict[str, Any]:
         columns = {str(name): column for name, column in groups.items()}
     else:
         parts = [groups]
-        if isinstance(groups, np.ndarray | jax.Array) and groups.ndim == 2:
+        if isinstance(groups, np.ndarray | JaxArray) and groups.ndim == 2:
             parts = list(groups.T)
         elif isinstance(groups, list) and groups and isinstance(groups[0], tuple):
             parts = list(zip(*groups, strict=True))
@@ -49,7 +49,7 @@ def encode(columns: Mapping[str, Any], n: int) -> tuple[Keys, np.ndarray]:
     """The sorted distinct keys, and the position of each of `n` rows' key: −1 if it is missing."""
     keys: dict[str, np.ndarray] = {}
     for name, column in columns.items():
-        if isinstance(column, jax.core.Tracer):
+        if isinstance(column, Tracer):
             raise TypeError(
                 "traced groups must be one array of integers, given to fit_groups with num_groups"
             )

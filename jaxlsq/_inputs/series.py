@@ -6,9 +6,9 @@ import numbers
 import re
 from typing import Any, NamedTuple, TypeAlias
 
-import jax
 import numpy as np
 
+from .._kernels.lazy import Tracer
 from .frames import backend_of, column_names, wrap
 from .keys import encode, sort_rows
 from .labels import Keys
@@ -102,7 +102,7 @@ def _row_labels(time: Any, times: np.ndarray | None, n: int, data: Any) -> tuple
 
 def _read_time(time: Any, n: int) -> np.ndarray:
     """`time` as `n` numbers, dates or durations. Dates with a time zone become UTC."""
-    if isinstance(time, jax.core.Tracer):
+    if isinstance(time, Tracer):
         raise TypeError("time decides which rows each window holds, so it cannot be traced")
     if hasattr(time, "to_timestamp") and str(time.dtype).startswith("period"):
         time = time.dt.to_timestamp() if hasattr(time, "dt") else time.to_timestamp()

@@ -7,16 +7,14 @@ differentiated on JAX's. It never uses `+=` and the like, which would overwrite 
 from collections.abc import Sequence
 from typing import Any, TypeVar
 
-import jax
-import jax.numpy as jnp
 import numpy as np
-from jax import lax
 
-from . import sizes
+from . import sizes, trees
+from .lazy import JaxArray, jnp, lax
 
 T = TypeVar("T")
 
-Array = np.ndarray | jax.Array
+Array = np.ndarray | JaxArray
 
 
 # Asking whether a value is a `jax.Array` costs as much as a small operation, so these come first.
@@ -29,7 +27,7 @@ def is_jax(*values: object) -> bool:
     """Whether any of the values is a JAX array or tracer."""
     if _HOST_TYPES.issuperset(map(type, values)):
         return False
-    return any(isinstance(value, jax.Array) for value in values)
+    return any(isinstance(value, JaxArray) for value in values)
 
 
 def namespace(*values: object) -> Any:
@@ -39,7 +37,7 @@ def namespace(*values: object) -> Any:
 
 def constant(tree: T) -> T:
     """`tree`, without derivatives."""
-    return lax.stop_gradient(tree) if is_jax(*jax.tree.leaves(tree)) else tree
+    return lax.stop_gradient(tree) if is_jax(*trees.leaves(tree)) else tree
 
 
 def variation(a: Array) -> Array:

@@ -3,9 +3,9 @@
 from typing import Any, NamedTuple
 
 import numpy as np
-from jax import lax
 
 from .arrays import Array, bitcast, is_jax, namespace
+from .lazy import lax
 
 
 class Doubled(NamedTuple):

@@ -5,34 +5,33 @@ import math
 from collections.abc import Callable
 from typing import Any
 
-import jax
-import jax.numpy as jnp
 import numpy as np
-from jax import lax
 
-from . import sizes
+from . import sizes, trees
 from .arrays import Array, choose, is_jax, namespace
+from .lazy import jax, jnp, lax
 from .products import diagonal, identity_like
 
 # Before this release a batched LAPACK call blocks a CPU pool thread while it waits for the others,
 # so that two calls at once can deadlock. Calls on single matrices do not use the pool.
 SAFE_BATCHED_LAPACK = (0, 12)
+# Before this one, XLA does not vectorise loops across a batch of matrices.
+VECTORISED_LOOPS = (0, 12)
 
 
 def _lapack(routine: Callable[..., Any]) -> Callable[..., Any]:
     """Make a routine on matrices with equal leading axes safe to call from several threads."""
-    if jax.__version_info__ >= SAFE_BATCHED_LAPACK:
-        return routine
 
     def one_by_one(*matrices: Array) -> Any:
         batch = matrices[0].shape[:-2]
         flat = [A.reshape(-1, *A.shape[-2:]) for A in matrices]
         results = lax.map(lambda operands: routine(*operands), flat)
-        return jax.tree.map(lambda A: A.reshape(*batch, *A.shape[1:]), results)
+        return trees.map(lambda A: A.reshape(*batch, *A.shape[1:]), results)
 
     @functools.wraps(routine)
     def dispatch(*matrices: Array) -> Any:
-        if not is_jax(*matrices) or math.prod(matrices[0].shape[:-2]) <= 1:
+        is_batch = is_jax(*matrices) and math.prod(matrices[0].shape[:-2]) > 1
+        if not is_batch or jax.__version_info__ >= SAFE_BATCHED_LAPACK:
             return routine(*matrices)
         return lax.platform_dependent(*matrices, cpu=one_by_one, default=routine)
 
@@ -45,7 +44,8 @@ def inverse_cholesky(G: Array) -> Array:
         return 1 / namespace(G).sqrt(G)
     if not is_jax(G):
         return _inverse_cholesky_numpy(G)
-    if G.shape[-1] > sizes.ACROSS_COLUMNS or math.prod(G.shape[:-2]) < sizes.ACROSS_BATCH:
+    suits = G.shape[-1] <= sizes.ACROSS_COLUMNS and math.prod(G.shape[:-2]) >= sizes.ACROSS_BATCH
+    if not suits or jax.__version_info__ < VECTORISED_LOOPS:
         return _inverse_cholesky(G)
     return lax.platform_dependent(G, cpu=_inverse_cholesky_across, default=_inverse_cholesky)
 

@@ -3,12 +3,12 @@
 import math
 from typing import NamedTuple
 
-import jax.numpy as jnp
 import numpy as np
 
 from . import sizes
 from .arrays import Array, barrier, is_jax, join, namespace
 from .blocks import Upper, Vector
+from .lazy import jnp
 from .products import cross, dot, einsum, fused_vecmat, matmul, vecmat
 from .reductions import sums
 

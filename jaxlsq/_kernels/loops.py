@@ -3,11 +3,11 @@
 from collections.abc import Callable
 from typing import Any, TypeVar
 
-import jax
 import numpy as np
-from jax import lax
 
+from . import trees
 from .arrays import Array, is_jax
+from .lazy import lax
 
 T = TypeVar("T")
 
@@ -19,7 +19,7 @@ def cond(holds: Array, if_true: Callable[[], T], if_false: Callable[[], T]) -> T
 
 
 def while_loop(going: Callable[[T], Any], step: Callable[[T], T], state: T) -> T:
-    if is_jax(*jax.tree.leaves(state)):
+    if is_jax(*trees.leaves(state)):
         return lax.while_loop(going, step, state)
     while going(state):
         state = step(state)
@@ -30,12 +30,12 @@ def scan(
     step: Callable[[T, Any], tuple[T, Any]], state: T, items: Any, reverse: bool = False
 ) -> tuple[T, Any]:
     """`lax.scan`. Each step gives the next state, and one array or None to be stacked."""
-    leaves, structure = jax.tree.flatten(items)
-    if is_jax(*jax.tree.leaves(state), *leaves):
+    leaves = trees.leaves(items)
+    if is_jax(*trees.leaves(state), *leaves):
         return lax.scan(step, state, items, reverse=reverse)
     count, stacked = len(leaves[0]), None
     for i in reversed(range(count)) if reverse else range(count):
-        state, result = step(state, structure.unflatten([leaf[i] for leaf in leaves]))
+        state, result = step(state, trees.with_leaves(items, [leaf[i] for leaf in leaves]))
         if result is not None:
             if stacked is None:
                 stacked = np.empty((count, *result.shape), result.dtype)

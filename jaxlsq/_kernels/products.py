@@ -4,21 +4,24 @@ import functools
 import math
 import operator
 
-import jax.numpy as jnp
 import numpy as np
-from jax import lax
 
 from . import sizes
 from .arrays import Array, barrier, constant, is_jax, lift, namespace, nonzero, safe_sqrt
+from .lazy import jnp, lax
 from .reductions import sums
 
 # Anything lower lets a GPU round float32 operands to ten bits.
-einsum = functools.partial(jnp.einsum, precision=lax.Precision.HIGHEST)
+PRECISION = "highest"
+
+
+def einsum(subscripts: str, *operands: Array) -> Array:
+    return jnp.einsum(subscripts, *operands, precision=PRECISION)
 
 
 def matmul(A: Array, B: Array) -> Array:
     if is_jax(A, B):
-        return jnp.matmul(A, B, precision=lax.Precision.HIGHEST)
+        return jnp.matmul(A, B, precision=PRECISION)
     if B.ndim > 2 and A.ndim >= B.ndim and 0 < B.size == B.shape[-2] * B.shape[-1]:
         # NumPy would call BLAS once for each matrix of A.
         rows = A.reshape(-1, A.shape[-1]) @ B.reshape(B.shape[-2:])

@@ -4,14 +4,12 @@ import math
 import operator
 from collections.abc import Sequence
 
-import jax
-import jax.numpy as jnp
 import numpy as np
-from jax import lax
 
 from . import sizes
 from .arrays import Array, is_jax, pad
 from .doubled import exponent, times_power_of_two
+from .lazy import jax, jnp, lax
 
 
 def sums(terms: Sequence[Array]) -> list[Array]:

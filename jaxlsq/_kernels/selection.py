@@ -7,11 +7,10 @@ reductions of integers where it will not those of floats. So all that work is on
 
 from typing import NamedTuple
 
-import jax.numpy as jnp
 import numpy as np
-from jax import lax
 
 from .arrays import Array, is_jax
+from .lazy import jnp, lax
 
 # After this many passes, the search bisects even a bracket that is still open at one end.
 PATIENCE = 8

@@ -4,8 +4,6 @@ The sizes suit a CPU's caches and registers. Code reads them as `sizes.NAME` at 
 Only those under "Lengths of sums" bear on accuracy.
 """
 
-import jax
-
 MIB = 2**20
 
 # NumPy or compiled code
@@ -81,8 +79,7 @@ UNROLLED_TERMS = 16
 # Under this many matrices, LAPACK's cost per call is less than that of single columns.
 UNROLLED_BATCH = 256
 # For so many matrices of so few columns, loops across the batch beat a call to LAPACK for each.
-# Releases of XLA before 0.12 do not vectorise them.
-ACROSS_BATCH, ACROSS_COLUMNS = 64, 24 if jax.__version_info__ >= (0, 12) else 0
+ACROSS_BATCH, ACROSS_COLUMNS = 64, 24
 # The pairwise products of a shared X are tabulated if they hold at most this many numbers a row.
 MAX_TABLE_WIDTH = 4096
 # From this many columns on, the arithmetic that symmetry saves XLA outweighs the copy it needs.

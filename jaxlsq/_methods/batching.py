@@ -3,11 +3,8 @@
 from collections.abc import Callable
 from typing import TypeVar
 
-import jax
-from jax import Array
-from jax.custom_batching import custom_vmap
-
-from .._kernels.arrays import constant, is_jax
+from .._kernels.arrays import Array, constant, is_jax
+from .._kernels.lazy import jax
 from .._sources.dense import Dense
 
 T = TypeVar("T")
@@ -17,7 +14,7 @@ def batched(solve: Callable[[Dense], T], source: Dense) -> T:
     """`solve(source)`, with no derivatives. Its results lead with the batch's axes."""
     if not is_jax(source.rows.X):
         return solve(source)
-    call = custom_vmap(lambda source: solve(source))
+    call = jax.custom_batching.custom_vmap(lambda source: solve(source))
 
     @call.def_vmap
     def add_axis(size: int, mapped: list[Dense], source: Dense) -> tuple[T, T]:
@@ -28,12 +25,8 @@ def batched(solve: Callable[[Dense], T], source: Dense) -> T:
     return call(constant(source))
 
 
-@custom_vmap
 def any_in_batch(flags: Array) -> Array:
     """`flags.any()`, taken over mapped axes too, so that a `cond` on it stays lazy under `vmap`."""
-    return flags.any()
-
-
-@any_in_batch.def_vmap
-def _(size: int, mapped: list[bool], flags: Array) -> tuple[Array, bool]:
-    return any_in_batch(flags), False
+    call = jax.custom_batching.custom_vmap(lambda flags: flags.any())
+    call.def_vmap(lambda size, mapped, flags: (any_in_batch(flags), False))
+    return call(flags)

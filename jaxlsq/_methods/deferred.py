@@ -3,11 +3,8 @@
 from collections.abc import Callable
 from typing import Any, TypeVar
 
-import jax
-import jax.numpy as jnp
-from jax.custom_derivatives import SymbolicZero
-
 from .._kernels.arrays import Array, constant
+from .._kernels.lazy import jax, jnp
 
 T = TypeVar("T")
 D = TypeVar("D")
@@ -31,7 +28,8 @@ def differentiable(value: T, model: Callable[[D], T], data: D) -> T:
     def push(primals: tuple[T, D], tangents: tuple[Any, Any]) -> tuple[T, T]:
         leaves, structure = jax.tree.flatten(primals[1])
         moves = structure.flatten_up_to(tangents[1])
-        moving = [i for i, move in enumerate(moves) if not isinstance(move, SymbolicZero)]
+        zero = jax.custom_derivatives.SymbolicZero
+        moving = [i for i, move in enumerate(moves) if not isinstance(move, zero)]
 
         def of_moving(*arrays: Array) -> T:
             given = dict(zip(moving, arrays, strict=True))

@@ -13,12 +13,10 @@ import functools
 from collections.abc import Callable
 from typing import Any
 
-import jax
-import jax.numpy as jnp
-from jax import lax
-
+from .._kernels import trees
 from .._kernels.arrays import Array, choose, finite, nonzero, only, variation
 from .._kernels.factorisations import inverse_cholesky, svd
+from .._kernels.lazy import jax, jnp, lax
 from .._kernels.products import dot, identity_like, matmul, matvec, vecmat
 from .._runners.traced import Traced
 from .._sources.dense import Dense
@@ -134,7 +132,7 @@ def _models(solved: Solved, spec: Spec, shared: Design, design: Design, coef: Ar
     if design.shift is not None:
         height = design.mean(design.y - design.forward(coef))
         models |= {"y_mean": design.mean(design.y), "intercept": height - dot(design.shift, coef)}
-    return jax.tree.map(sound, models) | _factor_models(solved.factor, shared, spec)
+    return trees.map(sound, models) | _factor_models(solved.factor, shared, spec)
 
 
 def _factor_models(factor: Factor, shared: Design, spec: Spec) -> Fields:

@@ -3,11 +3,11 @@
 import dataclasses
 from typing import Self
 
-import jax
-import jax.numpy as jnp
 import numpy as np
 
+from .._kernels import trees
 from .._kernels.arrays import Array, finite, lift, nonzero, only
+from .._kernels.lazy import jnp
 from .._kernels.products import dot, einsum, matvec, vecmat
 from .._sources.dense import Dense
 from .._stages.normal import common_shift
@@ -17,7 +17,7 @@ from .._stages.solved import Solved
 from .._stages.spec import Spec
 
 
-@jax.tree_util.register_dataclass
+@trees.register
 @dataclasses.dataclass(frozen=True)
 class Design:
     """Centred, weighted data, with the targets on the last batch axis.
@@ -114,7 +114,7 @@ class Design:
         return gram + einsum("...pi,...pj->...ij", root * self.ridge[..., None], root)
 
 
-@jax.tree_util.register_dataclass
+@trees.register
 @dataclasses.dataclass(frozen=True)
 class GramDesign(Design):
     """A design known only by the Gram matrix of `[1, x, y]`.

@@ -4,14 +4,12 @@ import dataclasses
 from collections.abc import Sequence
 from typing import NamedTuple
 
-import jax
-import jax.numpy as jnp
 import numpy as np
-from jax import Array, lax
 
 from .._kernels import sizes
-from .._kernels.arrays import join, nonzero
+from .._kernels.arrays import Array, join, nonzero
 from .._kernels.doubled import times_power_of_two
+from .._kernels.lazy import jax, jnp, lax
 from .._kernels.products import dot
 from .._runners.runner import Runner, Work
 from .._sources.dense import Dense

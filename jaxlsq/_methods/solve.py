@@ -5,9 +5,11 @@ import math
 from collections.abc import Callable
 from typing import Protocol, TypeVar
 
-import jax
+import numpy as np
 
+from .._kernels import trees
 from .._kernels.arrays import Array, is_jax, join, namespace
+from .._kernels.lazy import jax
 from .._runners.runner import Runner, Work
 from .._runners.traced import Traced
 from .._sources.dense import Dense
@@ -98,13 +100,13 @@ def _solve_complex(run: Runner, method: Method) -> Solved:
 def for_no_problems(function: Callable[[Dense], T], source: Dense) -> T:
     """The empty results of an empty batch, with the shapes that one problem would give."""
     xp, axes = namespace(source.rows.X), len(source.batch)
-    one = jax.tree.map(lambda a: xp.zeros((1,) * axes + a.shape[axes:], a.dtype), source)
+    one = trees.map(lambda a: xp.zeros((1,) * axes + a.shape[axes:], a.dtype), source)
     one = one.replace(
         rows=one.rows.replace(Y=xp.zeros((*one.rows.Y.shape[:-1], 1), one.rows.dtype))
     )
-    results = function(one) if xp is not jax.numpy else jax.eval_shape(function, one)
+    results = function(one) if xp is np else jax.eval_shape(function, one)
     shape = (*source.batch, source.targets)
-    return jax.tree.map(lambda a: xp.zeros(shape + a.shape[axes + 1 :], a.dtype), results)
+    return trees.map(lambda a: xp.zeros(shape + a.shape[axes + 1 :], a.dtype), results)
 
 
 def without_blank_feature(solved: Solved) -> Solved:

@@ -4,11 +4,9 @@ import dataclasses
 import functools
 from collections.abc import Callable
 
-import jax
-import jax.numpy as jnp
-from jax import lax
-
+from .._kernels import trees
 from .._kernels.arrays import Array, constant
+from .._kernels.lazy import jnp, lax
 from .._runners.host import Host
 from .._runners.traced import Traced
 from .._sources.dense import Dense
@@ -39,7 +37,7 @@ def solve_scattered(given: Rows, options: Spec, codes: Array, count: int, method
     if table.Y.shape[1] == 1:
         solved = of_target(table.Y[:, 0])
     else:
-        solved = jax.tree.map(lambda a: a[:, :, 0].swapaxes(0, 1), lax.map(of_target, table.Y.T))
+        solved = trees.map(lambda a: a[:, :, 0].swapaxes(0, 1), lax.map(of_target, table.Y.T))
     solved = solved._replace(ridge=None if options.ridge is None else options.ridge[:, None])
     return _as_given(solved, given)
 
@@ -59,7 +57,7 @@ def solve_scanned(
     position = jnp.arange(len(start), dtype=jnp.int32)
     position = position if order is None else position.at[order].set(position)
     sums = all_window_sums(table, spec, plan, rounds)
-    sums = jax.tree.map(lambda a: a[:, plan.step_of_row[position]], sums)
+    sums = trees.map(lambda a: a[:, plan.step_of_row[position]], sums)
     spans = None, start[position], position + 1
     return _as_given(_solve_sums(sums, table, spec, clock, lambda: spans, method), given)
 

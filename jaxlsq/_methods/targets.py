@@ -5,9 +5,7 @@ import math
 from collections.abc import Callable
 from typing import TypeVar
 
-import jax
-
-from .._kernels import sizes
+from .._kernels import sizes, trees
 from .._kernels.arrays import Array, namespace, pad
 from .._runners.runner import Runner, Step, Work
 from .._sources.dense import Dense
@@ -43,13 +41,13 @@ def each_design_once(solve: Callable[[Dense], T], source: Dense) -> T:
         a = a.reshape(*kept, *targets, *a.shape[axes + 1 :])
         return xp.moveaxis(a, range(len(kept), axes), shared)
 
-    return jax.tree.map(unfold, solve(source.replace(rows=source.rows.replace(Y=Y))))
+    return trees.map(unfold, solve(source.replace(rows=source.rows.replace(Y=Y))))
 
 
 def without_targets(tree: T, axis: int) -> T:
     """Results for one target, without that `axis`."""
     index = (*[slice(None)] * axis, 0)
-    return jax.tree.map(lambda a: a[index], tree)
+    return trees.map(lambda a: a[index], tree)
 
 
 def map_blocks(run: Runner, step: Step[T], work: Work) -> T:
@@ -71,7 +69,7 @@ def repair(run: Runner, flags: Array, step: Step[T], state: T, work: Work) -> T:
 
 def _redo_blocks(step: Step[T], work: Work, run: Runner, flags: Array, state: T) -> T:
     source = run.source
-    flags, state = jax.tree.map(lambda a: _split(a, source), (flags, state))
+    flags, state = trees.map(lambda a: _split(a, source), (flags, state))
     flags = flags.any(-1)
     state = run.over(_in_blocks(source)).where(flags, step, state, work=work)
     return _joined(state, source, flags.argmax(-1))
@@ -118,4 +116,4 @@ def _joined(tree: T, source: Dense, leading: Array | None) -> T:
             a = namespace(a).take_along_axis(a, index, axis)
         return a[(*before, 0)]
 
-    return jax.tree.map(join, tree)
+    return trees.map(join, tree)

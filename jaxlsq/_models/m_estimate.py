@@ -4,10 +4,9 @@ import functools
 import math
 from typing import NamedTuple
 
-import jax
-import jax.numpy as jnp
 import numpy as np
 
+from .._kernels import trees
 from .._kernels.arrays import (
     Array,
     choose,
@@ -21,6 +20,7 @@ from .._kernels.arrays import (
     variation,
 )
 from .._kernels.factorisations import svd
+from .._kernels.lazy import jax, jnp
 from .._kernels.products import dot, matmul, matvec, norm, vecmat
 from .._kernels.selection import middle_values
 from .._methods.deferred import differentiable
@@ -68,7 +68,7 @@ def m_estimate(run: Runner, method: Reweighting) -> MEstimate:
 def _conclude(source: Dense, state: State, *, loss: Loss) -> tuple[Solved, Array]:
     xp, factor, intercept = namespace(state.scale), state.factor, source.spec.intercept
     failed = state.status >= Status.TOO_FEW_ROWS.value
-    plane = jax.tree.map(finite, state.plane)
+    plane = trees.map(finite, state.plane)
     sample = _Sample.of(source, state, plane, failed)
     if is_jax(state.scale):
         factor = _least_squares_factor(source, state, plane)

@@ -14,10 +14,9 @@ U comes from the normal equations where they leave enough digits, and otherwise 
 import math
 from typing import NamedTuple
 
-import jax
 import numpy as np
 
-from .._kernels import sizes
+from .._kernels import sizes, trees
 from .._kernels.arrays import Array, choose, finite, join, lift, namespace, nonzero, only
 from .._kernels.doubled import exponent, times_power_of_two
 from .._kernels.factorisations import qr, svd
@@ -117,7 +116,7 @@ def _by_cholesky(source: Dense) -> tuple[Path, Array]:
     """The path in two passes over the rows, and whether that may have cost too many digits."""
     xp, spec = namespace(source.rows.X), source.spec
     solved, bounds = solve_moments(*source.moments(), spec)
-    factor = jax.tree.map(lambda a: a.squeeze(len(source.batch)), solved.factor)
+    factor = trees.map(lambda a: a.squeeze(len(source.batch)), solved.factor)
     V, reciprocal, Wt = svd(finite(factor.root))
     s, basis = 1 / reciprocal, matmul(factor.root, Wt.mT)
     c = matmul(solved.coef, V) * s[..., None, :]

@@ -9,10 +9,9 @@ import functools
 import statistics
 from typing import ClassVar, NamedTuple, TypeVar
 
-import jax
 import numpy as np
 
-from .._kernels import sizes
+from .._kernels import sizes, trees
 from .._kernels.arrays import Array, choose, finite, is_jax, namespace, nonzero, only
 from .._kernels.loops import while_loop
 from .._kernels.products import by_columns, dot, matvec, minus_row
@@ -142,7 +141,7 @@ class Reweighting:
             state = self._iterate(own, start, WITHOUT_QR)
             if not (again := state.status == Status.ILL_CONDITIONED.value).any():
                 return state
-            start = jax.tree.map(np.array, _choose(again, self._start(source), state))
+            start = trees.map(np.array, _choose(again, self._start(source), state))
             return self._iterate(own, start, WITH_QR)
 
         return batched(iterate, run.source)
@@ -276,4 +275,4 @@ def _rescaled(state: State, errors: Array) -> tuple[Array, State]:
 
 
 def _choose(mask: Array, new: T, old: T) -> T:
-    return jax.tree.map(functools.partial(choose, mask), new, old)
+    return trees.map(functools.partial(choose, mask), new, old)

@@ -4,12 +4,13 @@ import dataclasses
 import numbers
 from typing import Any
 
-import jax
 import numpy as np
 
 from .._inputs.conversion import ArrayInput, LabelInput, RowsInput
 from .._inputs.keys import encode, locate, sort_rows
+from .._kernels import trees
 from .._kernels.arrays import Array, lift, namespace, only
+from .._kernels.lazy import JaxArray, Tracer, jax
 from .._runners.compiling import portable
 from .._stages.solved import Solved
 from . import indexing, new_rows
@@ -37,7 +38,7 @@ class _Aligned(Fit):
         return _limits(solved, index, rows, precision, level=check_level(level), several=several)
 
 
-@jax.tree_util.register_dataclass
+@trees.register
 @dataclasses.dataclass(frozen=True, repr=False, eq=False)
 class GroupFit(_Aligned):
     """The result of `fit_groups`: a `Fit` with one problem for each of its sorted `keys`.
@@ -83,12 +84,12 @@ class GroupFit(_Aligned):
         """The problem of each row, or −1; None if every row goes with every problem."""
         keys = self.about.labels.keys
         if groups is None:
-            if not self.about.by or isinstance(X, np.ndarray | jax.Array):
+            if not self.about.by or isinstance(X, np.ndarray | JaxArray):
                 return None
             groups = {name: X[name] for name in self.about.by}
         if keys is None:
             raise ValueError("this fit lost its keys when it was indexed by a traced array")
-        if not isinstance(groups, jax.core.Tracer):
+        if not isinstance(groups, Tracer):
             count = len(groups) if X is None and np.ndim(groups) == 1 else len(rows)
             return locate(keys, groups, count)
         if keys.values.dtype.kind not in "iu" or groups.ndim != 1:
@@ -98,7 +99,7 @@ class GroupFit(_Aligned):
         return jax.numpy.where(known[found] == groups, jax.numpy.asarray(order)[found], -1)
 
 
-@jax.tree_util.register_dataclass
+@trees.register
 @dataclasses.dataclass(frozen=True, repr=False, eq=False)
 class RollingFit(_Aligned):
     """The result of `fit_rolling`: a `Fit` with one problem for each row, whose window ends there.

@@ -3,11 +3,11 @@
 import dataclasses
 from typing import Any
 
-import jax
 import numpy as np
 
+from .._kernels import trees
 from .._kernels.arrays import Array
-from .._stages.rows import static
+from .._kernels.trees import static
 from .._statistics.influence import ByRow
 from .about import About, swap_targets
 from .display import as_call, is_concrete, show
@@ -17,7 +17,7 @@ from .table import long_table
 TESTS = ("curvature", "heteroscedasticity", "serial_correlation")
 
 
-@jax.tree_util.register_dataclass
+@trees.register
 @dataclasses.dataclass(frozen=True, repr=False, eq=False)
 class Diagnostics:
     """The result of `diagnose`. An immutable pytree.

@@ -2,17 +2,17 @@
 
 from collections.abc import Iterable
 
-import jax
 import numpy as np
 
 from .._kernels.arrays import Array
+from .._kernels.lazy import JaxArray, Tracer
 from .._status import Status
 
 
 def is_concrete(value: object) -> bool:
     """Whether `value` is an array with numbers in it. A pytree's leaves can be anything."""
-    is_array = isinstance(value, np.ndarray | np.generic | jax.Array)
-    return is_array and not isinstance(value, jax.core.Tracer)
+    is_array = isinstance(value, np.ndarray | np.generic | JaxArray)
+    return is_array and not isinstance(value, Tracer)
 
 
 def show(field: str, values: Array) -> str:

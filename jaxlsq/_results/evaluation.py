@@ -4,10 +4,10 @@ import functools
 from collections.abc import Callable
 from typing import Any
 
-import jax
 import numpy as np
 
 from .._kernels.arrays import Array
+from .._kernels.lazy import ShapeDtypeStruct, jax
 from .._runners.buffers import writable
 from .._runners.compiling import portable
 from .._stages.solved import Solved
@@ -37,7 +37,7 @@ def evaluate(statistic: Callable[[Solved], Array], solved: Solved, swap: bool = 
 
 def _call(function: Callable[..., Array], tree: Any, **static: Any) -> Array:
     """The result of `jax.eval_shape` holds only shapes, and so do its properties."""
-    if isinstance(tree.status if isinstance(tree, Solved) else tree, jax.ShapeDtypeStruct):
+    if isinstance(tree.status if isinstance(tree, Solved) else tree, ShapeDtypeStruct):
         return jax.eval_shape(functools.partial(function, **static), tree)
     return function(tree, **static)
 

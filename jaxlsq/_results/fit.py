@@ -4,11 +4,12 @@ import dataclasses
 from collections.abc import Iterator
 from typing import Any, ClassVar, Self
 
-import jax
 import numpy as np
 
 from .._inputs.conversion import ArrayInput, RowsInput
+from .._kernels import trees
 from .._kernels.arrays import Array
+from .._kernels.lazy import Tracer
 from .._runners.compiling import portable
 from .._stages.solved import Solved
 from .._statistics import inference
@@ -22,7 +23,7 @@ from .solution import Solution
 from .table import long_table
 
 
-@jax.tree_util.register_dataclass
+@trees.register
 @dataclasses.dataclass(frozen=True, repr=False, eq=False)
 class Fit(Solution):
     """A batch of fitted regressions. An immutable pytree that holds no copy of the data.
@@ -262,9 +263,9 @@ class Fit(Solution):
     def summary(self, level: float = 0.95) -> Report:
         """A report for a terminal or a notebook: of one fit, or of the spread across a batch."""
         level = check_level(level)
-        if isinstance(self.solved.status, jax.core.Tracer):
+        if isinstance(self.solved.status, Tracer):
             raise TypeError("a summary needs values; return the fit from the transformation first")
-        fit = jax.tree.map(np.asarray, self)
+        fit = trees.map(np.asarray, self)
         if fit.status.size == 1:
             fit = fit.take((0,) * fit.status.ndim)
         return make_report(fit.solved, fit.about, fit.rows_given, level)
@@ -278,7 +279,7 @@ class Fit(Solution):
                 fitted, or else the first of these that is installed.
         """
         level = check_level(level)
-        solved = jax.tree.map(np.asarray, self.solved)
+        solved = trees.map(np.asarray, self.solved)
         columns = {"estimate": evaluate(inference.parameters, solved)}
         if self.about.cov is not None:
             limits = _conf_int(solved, level=level, several=False)

@@ -10,10 +10,10 @@ from collections.abc import Callable
 from types import SimpleNamespace
 from typing import Any, ClassVar, NamedTuple
 
-import jax
 import numpy as np
 
 from .._inputs.labels import FormulaState
+from .._kernels import trees
 from .._kernels.arrays import is_jax
 from .._stages.solved import Centre, Factor, Solved, Spread
 from .._stages.triangles import Triangle
@@ -140,9 +140,9 @@ def _on_numpy(convert: Callable[[Any], Any]) -> Callable[[Any], Any]:
 
     def converted(old: Any) -> Any:
         was_jax = is_jax(old.coef)
-        fields = jax.tree.map(lambda a: np.array(a)[()] if is_jax(a) else a, vars(old))
+        fields = trees.map(lambda a: np.array(a)[()] if is_jax(a) else a, vars(old))
         new = convert(SimpleNamespace(**fields))
-        return jax.tree.map(state.to_jax, new) if was_jax else new
+        return trees.map(state.to_jax, new) if was_jax else new
 
     return converted
 

@@ -5,14 +5,15 @@ import numbers
 from collections.abc import Mapping, Sequence
 from typing import Any, TypeAlias
 
-import jax
 import numpy as np
 
 from .._inputs.conversion import ArrayInput, as_array
 from .._inputs.messages import listing
+from .._kernels import trees
 from .._kernels.arrays import Array, is_jax, namespace
+from .._kernels.lazy import JaxArray
+from .._kernels.trees import static
 from .._runners.compiling import portable
-from .._stages.rows import static
 from .._stages.solved import Solved
 from .._statistics import wald
 from .._statistics.distributions import benjamini_hochberg, log_f_tail, probability
@@ -24,7 +25,7 @@ from .table import long_table
 Hypothesis: TypeAlias = str | Sequence[str] | ArrayInput
 
 
-@jax.tree_util.register_dataclass
+@trees.register
 @dataclasses.dataclass(frozen=True, repr=False, eq=False)
 class FTest:
     """An F test of each problem and target. An immutable pytree.
@@ -101,7 +102,7 @@ def _read_contrasts(
     """`[r, P]` or `[P]`, from a term, a name, a list of those, or the matrix itself."""
     if isinstance(hypothesis, str):
         hypothesis = [hypothesis]
-    if not isinstance(hypothesis, jax.Array) and np.ndim(hypothesis) == 1:
+    if not isinstance(hypothesis, JaxArray) and np.ndim(hypothesis) == 1:
         items = list(hypothesis)
         if items and all(isinstance(item, str) for item in items):
             columns = [j for item in items for j in positions(item, names, terms)]

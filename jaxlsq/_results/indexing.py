@@ -6,12 +6,13 @@ from collections.abc import Hashable
 from types import EllipsisType
 from typing import Any, TypeAlias, TypeVar
 
-import jax
 import numpy as np
 
 from .._inputs.conversion import ArrayInput, LabelInput, as_array
 from .._inputs.labels import Labels
 from .._inputs.messages import listing
+from .._kernels import trees
+from .._kernels.lazy import Tracer
 from .._runners.compiling import portable
 from .about import About
 
@@ -54,7 +55,7 @@ def _is_label(item: Any, integers: bool) -> bool:
         return all(_is_label(part, True) for part in item)
     if isinstance(item, numbers.Integral):
         return integers
-    return not (item is ... or isinstance(item, slice | jax.core.Tracer) or np.ndim(item))
+    return not (item is ... or isinstance(item, slice | Tracer) or np.ndim(item))
 
 
 def _is_text(item: Any) -> bool:
@@ -93,7 +94,7 @@ def by_position(index: Any, shape: tuple[int, ...]) -> list[Any]:
         if isinstance(item, slice):
             bounds = item.start, item.stop, item.step
             return slice(*(None if bound is None else operator.index(bound) for bound in bounds))
-        traced = isinstance(item, jax.core.Tracer)
+        traced = isinstance(item, Tracer)
         item = item if traced else np.asarray(as_array("index", item))
         if item.dtype == bool and item.shape == (size,) and not traced:
             return np.flatnonzero(item)
@@ -116,7 +117,7 @@ def keeps_axis(item: Any) -> bool:
 def select_about(about: About, items: list[Any]) -> About:
     """What is left of the names after `select`. A traced index loses those of its axis."""
     labels, several = about.labels, about.several_targets
-    traced = [isinstance(item, jax.core.Tracer) for item in items]
+    traced = [isinstance(item, Tracer) for item in items]
     if labels.keys is not None:
         at = -1 - several
         known = keeps_axis(items[at]) and not traced[at]
@@ -147,4 +148,4 @@ def _select(tree: T, positions: list[Any], *, slices: tuple[Any, ...], shape: tu
                 array = array[(*[slice(None)] * axis, item)]
         return array
 
-    return jax.tree.map(pick, tree)
+    return trees.map(pick, tree)

@@ -5,13 +5,13 @@ Arrays here have the user's order of axes: y and fitted values are `[..., m]` or
 
 from typing import Literal
 
-import jax
 import numpy as np
 
 from .._inputs.arguments import read
 from .._inputs.conversion import ArrayInput, RowsInput, as_array, narrow
 from .._inputs.frames import check_indexes, to_numbers
 from .._kernels.arrays import Array, is_jax
+from .._kernels.lazy import JaxArray, jax
 from .._runners.compiling import portable
 from .._stages.solved import Solved
 from .._statistics import prediction
@@ -64,7 +64,7 @@ def read_precision(kind: IntervalKind, weights: ArrayInput, rows: int) -> Array:
 
 def _features(about: About, X: RowsInput) -> Array:
     labels = about.labels
-    if labels.formula is not None and not isinstance(X, np.ndarray | jax.Array):
+    if labels.formula is not None and not isinstance(X, np.ndarray | JaxArray):
         return labels.formula.design(X)
     named = to_numbers("X", X, labels.features)
     return as_array("X", X) if named is None else named

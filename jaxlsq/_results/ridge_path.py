@@ -3,17 +3,16 @@
 import dataclasses
 from typing import Any
 
-import jax
-
+from .._kernels import trees
 from .._kernels.arrays import Array
-from .._stages.rows import static
+from .._kernels.trees import static
 from .display import as_call, is_concrete, show, show_status
 from .fit import Fit
 from .indexing import Index, by_label, by_position, select
 from .table import long_table
 
 
-@jax.tree_util.register_dataclass
+@trees.register
 @dataclasses.dataclass(frozen=True, repr=False, eq=False)
 class RidgePath:
     """Ridge fits at L penalties, and the best of them. An immutable pytree.

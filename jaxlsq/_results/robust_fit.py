@@ -3,14 +3,13 @@
 import dataclasses
 from typing import ClassVar
 
-import jax
-
+from .._kernels import trees
 from .._kernels.arrays import Array
 from .evaluation import stored, stored_by_target
 from .fit import Fit
 
 
-@jax.tree_util.register_dataclass
+@trees.register
 @dataclasses.dataclass(frozen=True, repr=False, eq=False)
 class RobustFit(Fit):
     """A batch of M-estimates. `rss` and `r2` count each row by its final weight.

@@ -3,9 +3,9 @@
 import dataclasses
 from typing import ClassVar
 
-import jax
 import numpy as np
 
+from .._kernels import trees
 from .._kernels.arrays import Array
 from .._stages.solved import Solved, Trace
 from .._statistics import inference
@@ -14,7 +14,7 @@ from .display import as_call, is_concrete, show, show_status
 from .evaluation import evaluate, stored, stored_by_target
 
 
-@jax.tree_util.register_dataclass
+@trees.register
 @dataclasses.dataclass(frozen=True, repr=False, eq=False)
 class Solution:
     """Least-squares coefficients, with a verdict on each problem. An immutable pytree.
@@ -62,7 +62,7 @@ class Solution:
     @property
     def trace(self) -> Trace | None:
         """How `"gd"` or `"cg"` went; None for the other methods."""
-        return jax.tree.map(stored, self.solved.trace)
+        return trees.map(stored, self.solved.trace)
 
     def __repr__(self) -> str:
         coef, status = self.solved.coef, self.solved.status

@@ -10,11 +10,11 @@ import math
 from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple, TypeVar
 
-import jax
 import numpy as np
 
 from .._inputs.messages import warn_caller
 from .._inputs.stored_formula import Absent
+from .._kernels.lazy import JaxArray, Tracer, jax
 from .scalars import SCALARS, scalar_name
 
 C = TypeVar("C", bound=type)
@@ -85,7 +85,7 @@ class NewerFormatError(ValueError):
 class _JaxLeaf:
     """A JAX array that a copy keeps where it is, and that a pickle holds as NumPy's."""
 
-    def __init__(self, array: jax.Array) -> None:
+    def __init__(self, array: JaxArray) -> None:
         self.array = array
 
     def __deepcopy__(self, memo: Any) -> "_JaxLeaf":
@@ -119,7 +119,7 @@ class _Encoder:
             return {"type": name, "parts": self._each(SCALARS[name].split(value), path)}
         if kind is FromContext:
             return self._from_context(value, path)
-        if isinstance(value, jax.Array):
+        if isinstance(value, JaxArray):
             return self._jax_array(value, path)
         if not self.for_file:
             return self._leaf("array" if kind is np.ndarray else "object", value, path)
@@ -138,10 +138,10 @@ class _Encoder:
         self.leaves[path] = value
         return {"type": kind, "name": path}
 
-    def _jax_array(self, array: jax.Array, path: str) -> dict[str, Any]:
+    def _jax_array(self, array: JaxArray, path: str) -> dict[str, Any]:
         if not self.for_file:
             return self._leaf("jax.Array", _JaxLeaf(array), path)
-        if isinstance(array, jax.core.Tracer):
+        if isinstance(array, Tracer):
             raise TypeError("save needs values; return the result from the transformation first")
         return self._numpy_array(np.asarray(array), path) | {"type": "jax.Array"}
 
@@ -230,7 +230,7 @@ def would_narrow(array: Any) -> bool:
     return inexact and jax.dtypes.canonicalize_dtype(array.dtype) != array.dtype
 
 
-def to_jax(array: Any) -> jax.Array:
+def to_jax(array: Any) -> JaxArray:
     """A concrete JAX array, even while the caller is tracing."""
     with jax.core.eval_context():
         return jax.device_put(array)

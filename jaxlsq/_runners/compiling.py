@@ -6,11 +6,11 @@ import itertools
 from collections.abc import Callable, Iterator
 from typing import Any, TypeVar
 
-import jax
 import numpy as np
 
-from .._kernels import sizes
+from .._kernels import sizes, trees
 from .._kernels.arrays import is_jax
+from .._kernels.lazy import Tracer, jax
 
 T = TypeVar("T")
 F = TypeVar("F", bound=Callable[..., Any])
@@ -22,11 +22,13 @@ class _Programs:
     def __init__(self) -> None:
         self.traced = 0
 
+    @functools.cached_property
+    def stage(self) -> Any:
         def stage(function: Callable[..., T], static: Any, /, *arguments: Any) -> T:
             self.traced += 1
             return function(*arguments, **dict(static))
 
-        self.stage = jax.jit(stage, static_argnums=(0, 1))
+        return jax.jit(stage, static_argnums=(0, 1))
 
     def __call__(self, function: Callable[..., T], /, *arguments: Any, **static: Any) -> T:
         if self.traced >= sizes.MAX_PROGRAMS:
@@ -55,8 +57,8 @@ def at_once(device: Any) -> Iterator[None]:
 
 def in_host_memory(tree: Any) -> bool:
     """Whether NumPy can read all the JAX arrays of `tree` where they lie: on one CPU device."""
-    arrays = list(filter(is_jax, jax.tree.leaves(tree)))
-    if any(isinstance(a, jax.core.Tracer) for a in arrays):
+    arrays = list(filter(is_jax, trees.leaves(tree)))
+    if any(isinstance(a, Tracer) for a in arrays):
         return False
     devices = set(itertools.chain.from_iterable(a.devices() for a in arrays))
     explicit = any(isinstance(a.sharding, jax.NamedSharding) for a in arrays)
@@ -65,10 +67,10 @@ def in_host_memory(tree: Any) -> bool:
 
 def through_numpy(function: Callable[..., T], *arguments: Any) -> T:
     """`function` of arrays that are `in_host_memory`, seen as NumPy's, with JAX arrays returned."""
-    arrays = list(filter(is_jax, jax.tree.leaves(arguments)))
+    arrays = list(filter(is_jax, trees.leaves(arguments)))
     (device,) = arrays[0].devices()
     with jax.default_device(device), jax.core.eval_context():
-        result = function(*jax.tree.map(lambda a: np.asarray(a) if is_jax(a) else a, arguments))
+        result = function(*trees.map(lambda a: np.asarray(a) if is_jax(a) else a, arguments))
         committed = any(a.committed for a in arrays)
         return jax.device_put(result, device if committed else None)
 
@@ -82,11 +84,11 @@ def portable(function: F) -> F:
     def quietly(*arguments: Any, **static: Any) -> Any:
         with np.errstate(all="ignore"):
             result = function(*arguments, **static)
-        return jax.tree.map(lambda a: a[()] if isinstance(a, np.ndarray) else a, result)
+        return trees.map(lambda a: a[()] if isinstance(a, np.ndarray) else a, result)
 
     @functools.wraps(function)
     def call(*arguments: Any, **static: Any) -> Any:
-        arrays = list(filter(is_jax, jax.tree.leaves(arguments)))
+        arrays = list(filter(is_jax, trees.leaves(arguments)))
         if not arrays:
             return quietly(*arguments, **static)
         size = sum(a.size * a.dtype.itemsize for a in arrays)

@@ -11,11 +11,11 @@ import threading
 from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple, TypeVar
 
-import jax
 import numpy as np
 
-from .._kernels import sizes
+from .._kernels import sizes, trees
 from .._kernels.arrays import is_jax
+from .._kernels.lazy import jax
 from .buffers import Buffers, aligned_empty
 from .compiling import at_once, compiled
 from .picking import flatten, pick, spread
@@ -45,7 +45,7 @@ class Host(NamedTuple):
         return compiled(_looped, self.source, *given, stage=stage, work=self.loops, **static)
 
     def read(self, tree: T) -> T:
-        return jax.tree.map(np.asarray, tree) if self.compiles else tree
+        return trees.map(np.asarray, tree) if self.compiles else tree
 
     def map(self, step: Step[T], *given: Any, work: Work) -> T:
         large = self._is_large(work)
@@ -105,7 +105,7 @@ def _looped(source: Any, *given: Any, stage: Callable[..., T], work: Work, **sta
 
 def runner_for(source: Any) -> Runner:
     """The runner that suits the arrays of `source`."""
-    return Traced(source) if is_jax(*jax.tree.leaves(source)) else Host(source)
+    return Traced(source) if is_jax(*trees.leaves(source)) else Host(source)
 
 
 class Collector:
@@ -113,15 +113,15 @@ class Collector:
 
     def __init__(self, batch: tuple[int, ...], start: Any = None) -> None:
         self.batch, self.lock = batch, threading.Lock()
-        leaves, self.structure = jax.tree.flatten(spread(start, batch))
+        self.like = spread(start, batch)
+        leaves = trees.leaves(self.like)
         self.leaves = [flatten(np.require(leaf, requirements=["C", "W"]), batch) for leaf in leaves]
 
     def put(self, piece: Piece, results: Any) -> None:
-        leaves, structure = jax.tree.flatten(results)
-        parts = list(map(np.asarray, leaves))
+        parts = list(map(np.asarray, trees.leaves(results)))
         with self.lock:
             if not self.leaves:
-                count, self.structure = math.prod(self.batch), structure
+                count, self.like = math.prod(self.batch), results
                 self.leaves = [aligned_empty((count, *a.shape[1:]), a.dtype) for a in parts]
         for whole, part in zip(self.leaves, parts, strict=True):
             if len(part) == 1:
@@ -132,7 +132,9 @@ class Collector:
                 whole[piece.into] = part.take(piece.kept, 0, mode="clip")
 
     def whole(self) -> Any:
-        return self.structure.unflatten([a.reshape(self.batch + a.shape[1:]) for a in self.leaves])
+        return trees.with_leaves(
+            self.like, [a.reshape(self.batch + a.shape[1:]) for a in self.leaves]
+        )
 
 
 class Cut(NamedTuple):

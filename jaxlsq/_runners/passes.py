@@ -8,14 +8,12 @@ import math
 from collections.abc import Callable
 from typing import Any, TypeVar
 
-import jax
-import jax.numpy as jnp
 import numpy as np
-from jax import lax
 
-from .._kernels import sizes
+from .._kernels import sizes, trees
 from .._kernels.arrays import Array, is_jax, namespace, only
 from .._kernels.doubled import Doubled
+from .._kernels.lazy import jax, jnp, lax
 from .._kernels.reductions import add_blocks
 from .._stages.rows import Rows
 from .threads import in_threads
@@ -25,7 +23,7 @@ T = TypeVar("T")
 
 def add_up(parts: T) -> T:
     """The merge of a pass whose results add."""
-    return jax.tree.map(add_blocks, parts)
+    return trees.map(add_blocks, parts)
 
 
 def merge_rows(
@@ -60,11 +58,11 @@ def _running_sum(visit: Callable[[Any], T], firsts: np.ndarray) -> T:
     """The sum of results too large to keep, in doubled precision."""
 
     def add(sums: list[Doubled], first: Array) -> tuple[list[Doubled], None]:
-        return list(map(Doubled.plus, sums, map(Doubled.of, jax.tree.leaves(visit(first))))), None
+        return list(map(Doubled.plus, sums, map(Doubled.of, trees.leaves(visit(first))))), None
 
-    shapes, structure = jax.tree.flatten(jax.eval_shape(visit, firsts[0]))
-    zeros = [Doubled.of(jnp.zeros(a.shape, a.dtype)) for a in shapes]
-    return structure.unflatten(map(Doubled.rounded, lax.scan(add, zeros, firsts)[0]))
+    shapes = jax.eval_shape(visit, firsts[0])
+    zeros = [Doubled.of(jnp.zeros(a.shape, a.dtype)) for a in trees.leaves(shapes)]
+    return trees.with_leaves(shapes, map(Doubled.rounded, lax.scan(add, zeros, firsts)[0]))
 
 
 def _tiles(
@@ -79,7 +77,7 @@ def _tiles(
     blocks = math.ceil(n / tiles / block)
     height = math.ceil(n / tiles / blocks)
     size, before = blocks * height, (slice(None),) * axis
-    constants = jax.tree.map(lambda c: c[(*before, None)], constants)
+    constants = trees.map(lambda c: c[(*before, None)], constants)
 
     def in_blocks(a: Array) -> Array:
         return a.reshape(*a.shape[:axis], blocks, height, *a.shape[axis + 1 :])
@@ -92,13 +90,13 @@ def _tiles(
                 return in_blocks(a[(*before, slice(start, start + size))])
             return in_blocks(lax.dynamic_slice_in_dim(a, start, size, axis))
 
-        X, Y, w = jax.tree.map(cut, (rows.X, rows.Y, rows.weights))
+        X, Y, w = trees.map(cut, (rows.X, rows.Y, rows.weights))
         # The last tile goes back over rows that have been counted.
         if first > start if xp is np else n % size:
             fresh = in_blocks((start + xp.arange(size) >= first)[(None,) * axis])
             w = fresh.astype(rows.dtype) if w is None else only(fresh, w, 0)
         results = function(Rows(X, Y, w, rows.dtype, rows.drop), *constants)
-        return merge(jax.tree.map(lambda a: xp.moveaxis(a, axis, 0), results))
+        return merge(trees.map(lambda a: xp.moveaxis(a, axis, 0), results))
 
     return visit, np.arange(
         0, n, size, dtype=int if xp is np else jax.dtypes.canonicalize_dtype(int)
@@ -106,15 +104,17 @@ def _tiles(
 
 
 def _stack(parts: list[T]) -> T:
-    return jax.tree.map(lambda *arrays: np.stack(np.broadcast_arrays(*arrays)), *parts)
+    return trees.map(lambda *arrays: np.stack(np.broadcast_arrays(*arrays)), *parts)
 
 
 def map_stacked(function: Callable[[Any], T], items: Any) -> T:
     """`lax.map`: `function` of each entry along the first axis of `items`, with stacked results."""
-    leaves, structure = jax.tree.flatten(items)
+    leaves = trees.leaves(items)
     if is_jax(*leaves):
         return lax.map(jax.checkpoint(function), items)
-    entries = [structure.unflatten([leaf[i] for leaf in leaves]) for i in range(len(leaves[0]))]
+    entries = [
+        trees.with_leaves(items, [leaf[i] for leaf in leaves]) for i in range(len(leaves[0]))
+    ]
     if len(entries) == 1:
-        return jax.tree.map(lambda a: a[None], function(entries[0]))
+        return trees.map(lambda a: a[None], function(entries[0]))
     return _stack(in_threads(function, entries))

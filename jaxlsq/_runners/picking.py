@@ -3,12 +3,11 @@
 import math
 from typing import TypeVar
 
-import jax
-import jax.numpy as jnp
 import numpy as np
-from jax import lax
 
+from .._kernels import trees
 from .._kernels.arrays import Array, is_jax, namespace
+from .._kernels.lazy import jnp, lax
 from .runner import Selection, Span
 
 T = TypeVar("T")
@@ -26,7 +25,7 @@ def spread(tree: T, batch: tuple[int, ...]) -> T:
             return a
         return namespace(a).broadcast_to(a, batch + a.shape[len(batch) :])
 
-    return jax.tree.map(whole, tree)
+    return trees.map(whole, tree)
 
 
 def pick(tree: T, batch: tuple[int, ...], selection: Selection) -> T:
@@ -37,7 +36,7 @@ def pick(tree: T, batch: tuple[int, ...], selection: Selection) -> T:
         is_shared = math.prod(leaf.shape[: len(batch)]) == 1
         return flatten(leaf, batch) if is_shared else take(leaf, batch, selection)
 
-    return jax.tree.map(pick_leaf, tree)
+    return trees.map(pick_leaf, tree)
 
 
 def _pick_traced(leaf: Array, batch: tuple[int, ...], selection: Selection) -> Array:

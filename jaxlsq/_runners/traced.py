@@ -4,12 +4,9 @@ import math
 from collections.abc import Callable
 from typing import Any, NamedTuple, TypeVar
 
-import jax
-import jax.numpy as jnp
-from jax import lax
-
-from .._kernels import sizes
+from .._kernels import sizes, trees
 from .._kernels.arrays import Array, choose
+from .._kernels.lazy import jax, jnp, lax
 from .picking import flatten, pick, spread
 from .runner import Span, Step, TracedSource, Work
 
@@ -55,10 +52,10 @@ class Traced(NamedTuple):
             def put(whole: Array, part: Array) -> Array:
                 return lax.dynamic_update_slice_in_dim(whole, part, start, 0)
 
-            return jax.tree.map(put, results, visit(start)), None
+            return trees.map(put, results, visit(start)), None
 
         shapes = jax.eval_shape(visit, jnp.int32(0))
-        blank = jax.tree.map(lambda a: jnp.zeros((count, *a.shape[1:]), a.dtype), shapes)
+        blank = trees.map(lambda a: jnp.zeros((count, *a.shape[1:]), a.dtype), shapes)
         results, _ = lax.scan(store, blank, jnp.arange(math.ceil(count / size), dtype=jnp.int32))
         return _unflatten(results, batch)
 
@@ -78,11 +75,11 @@ class Traced(NamedTuple):
                 Traced(source.part(Span(start, count))), *pick(given, batch, Span(start * 0, count))
             )
             new = _unflatten(spread(new, (count,)), batch)
-            return jax.tree.map(lambda a, b: choose(flags, a, b), new, state)
+            return trees.map(lambda a, b: choose(flags, a, b), new, state)
 
         if size >= count:
             return lax.cond(flags.any(), redo_all, lambda: state)
-        flat = jax.tree.map(lambda a: flatten(a, batch), state)
+        flat = trees.map(lambda a: flatten(a, batch), state)
         return _unflatten(update(redo, flat, flags.ravel(), size), batch)
 
 
@@ -99,7 +96,7 @@ def update(function: Callable[[Array], T], state: T, flags: Array, size: int) ->
         def put(whole: Array, part: Array) -> Array:
             return whole.at[index].set(part, mode="promise_in_bounds", wrap_negative_indices=False)
 
-        return done + size, jax.tree.map(put, state, spread(function(index), (size,)))
+        return done + size, trees.map(put, state, spread(function(index), (size,)))
 
     return lax.while_loop(lambda carry: carry[0] < total, step, (jnp.int32(0), state))[1]
 
@@ -112,4 +109,4 @@ def _flagged_first(flags: Array) -> Array:
 
 
 def _unflatten(tree: T, batch: tuple[int, ...]) -> T:
-    return jax.tree.map(lambda a: a.reshape(batch + a.shape[1:]), tree)
+    return trees.map(lambda a: a.reshape(batch + a.shape[1:]), tree)

@@ -6,13 +6,13 @@ import math
 from collections.abc import Callable, Iterator
 from typing import Any, ClassVar, Self, TypeVar
 
-import jax
 import numpy as np
 
-from .._kernels import gram, sizes
+from .._kernels import gram, sizes, trees
 from .._kernels.arrays import Array, namespace, pad
 from .._kernels.doubled import Doubled
 from .._kernels.gram import Moments
+from .._kernels.trees import static
 from .._runners.buffers import Buffers
 from .._runners.host import cut, padded_rows
 from .._runners.passes import add_up, merge_rows
@@ -20,7 +20,7 @@ from .._runners.picking import pick
 from .._runners.runner import Piece, Selection, Work
 from .._stages import newton, normal, qr, wide
 from .._stages.refinement import ExactGradient
-from .._stages.rows import Drop, Origin, Rows, broadcast, first_moments, means, static
+from .._stages.rows import Drop, Origin, Rows, broadcast, first_moments, means
 from .._stages.scaling import Extremes, Scaling
 from .._stages.solved import Solved
 from .._stages.spec import Keep, Spec
@@ -28,7 +28,7 @@ from .._stages.spec import Keep, Spec
 T = TypeVar("T")
 
 
-@jax.tree_util.register_dataclass
+@trees.register
 @dataclasses.dataclass(frozen=True)
 class Dense:
     """A batch of problems. It is a source for both runners, and so is any tile of it."""
@@ -83,7 +83,7 @@ class Dense:
     def with_batch_axis(self, Y: Array) -> Self:
         """With one more batch axis, along which only this `Y` varies."""
         index = (*[slice(None)] * len(self.batch), None)
-        shared = jax.tree.map(lambda a: a[index], self)
+        shared = trees.map(lambda a: a[index], self)
         return shared.replace(rows=shared.rows.replace(Y=Y))
 
     def with_rows(self, least: int) -> Self:
@@ -94,7 +94,7 @@ class Dense:
         if rows.weights is None:
             ones = namespace(rows.X).ones((*[1] * axis, rows.X.shape[-2]), rows.dtype)
             rows = rows.replace(weights=ones)
-        return self.replace(rows=jax.tree.map(lambda a: pad(a, axis, after=missing), rows))
+        return self.replace(rows=trees.map(lambda a: pad(a, axis, after=missing), rows))
 
     def with_features(self) -> Self:
         """With one penalised column of zeros if it has no feature, which changes nothing else."""

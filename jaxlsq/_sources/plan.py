@@ -14,10 +14,9 @@ import math
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
-import jax
 import numpy as np
 
-from .._kernels import sizes
+from .._kernels import sizes, trees
 from .._kernels.arrays import Array, namespace
 from .._stages.rows import Rows
 
@@ -111,7 +110,7 @@ def plan(
             decay = Decay(decay.step, between(ticks[leave], origin), between(origin, now))
     numbers = np.arange(len(first), dtype=np.int32).repeat(lengths)
     steps = Steps(enter, leave, begins, numbers, decay)
-    steps = jax.tree.map(lambda a: a.reshape(scans, width, sizes.LANE), steps)
+    steps = trees.map(lambda a: a.reshape(scans, width, sizes.LANE), steps)
     rounds = (longest // sizes.LANE + 1).bit_length()
     return Plan(steps, first, start[first], step_of_row, rounds, bool(whole))
 

@@ -8,10 +8,9 @@ import functools
 from collections.abc import Iterator
 from typing import NamedTuple
 
-import jax
 import numpy as np
 
-from .._kernels import sizes
+from .._kernels import sizes, trees
 from .._runners.buffers import Buffers
 from .._runners.host import cut, padded_rows
 from .._runners.picking import pick
@@ -66,7 +65,7 @@ class Runs(NamedTuple):
     def _blank(self, rows: int) -> Dense:
         """One problem with so many rows, for its size."""
         X, Y = (np.broadcast_to(a[0], (rows, a.shape[1])) for a in (self.table.X, self.table.Y))
-        return Dense(Rows(X, Y, None, self.table.dtype), jax.tree.map(lambda a: a[0], self.spec))
+        return Dense(Rows(X, Y, None, self.table.dtype), trees.map(lambda a: a[0], self.spec))
 
     def _load(self, tile: Piece, height: int, buffers: Buffers) -> Dense:
         last = self.stop[tile.picked, None] - 1

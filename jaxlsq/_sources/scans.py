@@ -12,10 +12,9 @@ neighbours, so that scans are independent, and no running sum is long.
 import functools
 from typing import NamedTuple
 
-import jax
 import numpy as np
 
-from .._kernels import sizes
+from .._kernels import sizes, trees
 from .._kernels.arrays import Array, constant, finite, namespace, nonzero, only
 from .._kernels.loops import fold, scan
 from .._runners.passes import map_stacked
@@ -44,7 +43,7 @@ class Lanes(NamedTuple):
 
     @classmethod
     def of(cls, table: Rows, spec: Spec, steps: Steps, handed: Handover | None) -> "Lanes":
-        enter, leave, head, anchor, decay = jax.tree.map(lambda a: a.mT.copy(), steps)
+        enter, leave, head, anchor, decay = trees.map(lambda a: a.mT.copy(), steps)
         leaving = None if leave is None else gather(table, leave)
         anchors = gather(table.replace(weights=None), anchor) if spec.intercept else None
         return cls(gather(table, enter), leaving, head, anchors, decay, handed)
@@ -64,13 +63,13 @@ def hand_over(table: Rows, spec: Spec, steps: Steps, rounds: int) -> Handover:
     whole = ~steps.head.any(-1).ravel()
     totals = map_stacked(functools.partial(_prefix_total, table, spec, moving), steps)
     decay = None if steps.decay is None else steps.decay.step.prod(-1).ravel()
-    prefix = _accumulate(jax.tree.map(by_lane, totals), whole, decay, rounds, moving=moving)
+    prefix = _accumulate(trees.map(by_lane, totals), whole, decay, rounds, moving=moving)
     if steps.leave is None:
-        return Handover(jax.tree.map(by_scan, prefix), None)
+        return Handover(trees.map(by_scan, prefix), None)
     totals = map_stacked(functools.partial(_suffix_total, table, spec), steps)
-    backwards = jax.tree.map(lambda a: by_lane(a)[:, ::-1], totals)
+    backwards = trees.map(lambda a: by_lane(a)[:, ::-1], totals)
     suffix = _accumulate(backwards, whole[::-1], None, rounds).totals[:, ::-1]
-    return Handover(jax.tree.map(by_scan, prefix), by_scan(suffix))
+    return Handover(trees.map(by_scan, prefix), by_scan(suffix))
 
 
 def _anchors(table: Rows, spec: Spec, index: Array) -> Array:
@@ -135,7 +134,7 @@ def _accumulate(
 
     def double(state: State, distance: Array) -> State:
         own, whole, decay = state
-        far, far_whole, far_decay = jax.tree.map(lambda a: xp.roll(a, distance, -1), state)
+        far, far_whole, far_decay = trees.map(lambda a: xp.roll(a, distance, -1), state)
         reached = whole & (lane >= distance)
         far = far._replace(totals=xp.where(reached[None], fade(far.totals, decay), 0))
         own = far.plus(own) if moving else own._replace(totals=far.totals + own.totals)
@@ -143,7 +142,7 @@ def _accumulate(
 
     sums, _, _ = fold(double, (sums, whole, decay), 1 << xp.arange(rounds, dtype=np.int32))
     # The first step of all is a head, so what rolls round to the first lane is never used.
-    handed = jax.tree.map(lambda a: xp.roll(a, 1, -1), sums)
+    handed = trees.map(lambda a: xp.roll(a, 1, -1), sums)
     return handed._replace(totals=xp.where((lane > 0)[None], handed.totals, 0))
 
 
@@ -194,4 +193,4 @@ def window_sums(lanes: Lanes, spec: Spec) -> Packed:
 
 def in_step_order(sums: Packed) -> Packed:
     """From the `window_sums` of several scans, stacked, to `[count, steps]`."""
-    return jax.tree.map(lambda a: a.swapaxes(0, 1).reshape(a.shape[1], -1), sums)
+    return trees.map(lambda a: a.swapaxes(0, 1).reshape(a.shape[1], -1), sums)

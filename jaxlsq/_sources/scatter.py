@@ -3,11 +3,9 @@
 import math
 from collections.abc import Callable
 
-import jax
-import jax.numpy as jnp
-from jax import Array, lax
-
 from .._kernels import sizes
+from .._kernels.arrays import Array
+from .._kernels.lazy import jax, jnp, lax
 from .._kernels.reductions import count_codes
 from .._stages import packed
 from .._stages.packed import Packed, Terms

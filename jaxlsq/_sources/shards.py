@@ -3,16 +3,16 @@
 Left to itself, XLA would send the rows that a repair gathers to every device.
 """
 
+from __future__ import annotations
+
 import dataclasses
 import math
 from collections.abc import Callable, Iterable
 from typing import Any, TypeVar
 
-import jax
-from jax import lax
-from jax.sharding import AxisType, NamedSharding, PartitionSpec
-
-from .._stages.rows import static
+from .._kernels import trees
+from .._kernels.lazy import JaxArray, Tracer, jax, lax
+from .._kernels.trees import static
 from .dense import Dense
 
 T = TypeVar("T")
@@ -21,7 +21,7 @@ T = TypeVar("T")
 Split = tuple[str, ...]
 
 
-@jax.tree_util.register_dataclass
+@trees.register
 @dataclasses.dataclass(frozen=True)
 class Shard(Dense):
     """One device's rows, inside `shard_map`. Every pass ends by merging those of all devices."""
@@ -41,12 +41,12 @@ class Shard(Dense):
         return merge(lax.all_gather(own, self.axes))
 
 
-def _sharding(array: Any) -> NamedSharding | None:
+def _sharding(array: Any) -> jax.sharding.NamedSharding | None:
     """A tracer shows only explicit axes."""
-    if not isinstance(array, jax.Array):
+    if not isinstance(array, JaxArray):
         return None
-    sharding = jax.typeof(array).sharding if isinstance(array, jax.core.Tracer) else array.sharding
-    return sharding if isinstance(sharding, NamedSharding) else None
+    sharding = jax.typeof(array).sharding if isinstance(array, Tracer) else array.sharding
+    return sharding if isinstance(sharding, jax.sharding.NamedSharding) else None
 
 
 @dataclasses.dataclass(frozen=True)
@@ -61,7 +61,7 @@ class Placement:
     @classmethod
     def of(
         cls, arrays: Iterable[tuple[Any, tuple[str | None, ...]]], axes: int
-    ) -> "Placement | None":
+    ) -> Placement | None:
         """From arrays, each with the roles of its last axes; None if no sharding can be seen."""
         mesh, splits = None, dict[Any, Split]()
         for array, core in arrays:
@@ -81,19 +81,19 @@ class Placement:
 
     @property
     def is_explicit(self) -> bool:
-        return AxisType.Explicit in self.mesh.axis_types
+        return jax.sharding.AxisType.Explicit in self.mesh.axis_types
 
-    def _spec(self, shape: tuple[int, ...], *core: Split) -> PartitionSpec:
+    def _spec(self, shape: tuple[int, ...], *core: Split) -> jax.sharding.PartitionSpec:
         """For an array that ends in the axes `core`. Any that `vmap` put first stay whole."""
         splits = ((),) * (len(shape) - len(core) - len(self.batch)) + self.batch + core
-        return PartitionSpec(
+        return jax.sharding.PartitionSpec(
             *(s if s and size > 1 else None for size, s in zip(shape, splits, strict=True))
         )
 
     def _specs(self, source: Dense) -> Dense:
         axes, rows = len(source.batch), source.rows
 
-        def spec(a: Any, *core: Split) -> PartitionSpec:
+        def spec(a: Any, *core: Split) -> jax.sharding.PartitionSpec:
             return self._spec(a.shape, *core, *[()] * (a.ndim - axes - len(core)))
 
         by_row = jax.tree.map(lambda a: spec(a, self.rows), rows)
@@ -103,20 +103,22 @@ class Placement:
     def by_problems(self, function: Callable[[Dense], T], source: Dense) -> T:
         """Each device solves its own problems and targets, and none talks to another."""
         specs = self._specs(source)
-        shardings = jax.tree.map(lambda spec: NamedSharding(self.mesh, spec), specs)
+        shardings = jax.tree.map(lambda spec: jax.sharding.NamedSharding(self.mesh, spec), specs)
         if self.is_explicit:  # Such axes must be asked to move an array that lies in another way.
             source = jax.reshard(source, shardings)
 
-        def results(shape: Callable[[Any, NamedSharding], tuple[int, ...]]) -> Any:
-            def like(a: Any, sharding: NamedSharding) -> jax.ShapeDtypeStruct:
+        def results(shape: Callable[[Any, jax.sharding.NamedSharding], tuple[int, ...]]) -> Any:
+            def like(a: Any, sharding: jax.sharding.NamedSharding) -> jax.ShapeDtypeStruct:
                 return jax.ShapeDtypeStruct(shape(a, sharding), a.dtype)
 
             return jax.eval_shape(function, jax.tree.map(like, source, shardings))
 
-        def out_spec(whole: Any, part: Any) -> PartitionSpec:
+        def out_spec(whole: Any, part: Any) -> jax.sharding.PartitionSpec:
             """A result is split along the axes that are shorter on one device."""
             lengths = zip(whole.shape, part.shape, (*self.batch, self.targets), strict=False)
-            return PartitionSpec(*(split if a != b else None for a, b, split in lengths))
+            return jax.sharding.PartitionSpec(
+                *(split if a != b else None for a, b, split in lengths)
+            )
 
         whole, part = results(lambda a, _: a.shape), results(lambda a, s: s.shard_shape(a.shape))
         out_specs = jax.tree.map(out_spec, whole, part)
@@ -138,5 +140,5 @@ class Placement:
         """Let XLA partition `function`. It does that well for derivatives and sandwiches."""
         if not self.is_explicit:
             return function(source)
-        everywhere = NamedSharding(self.mesh, PartitionSpec())
+        everywhere = jax.sharding.NamedSharding(self.mesh, jax.sharding.PartitionSpec())
         return jax.sharding.auto_axes(function, out_sharding=everywhere)(source)

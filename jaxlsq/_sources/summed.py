@@ -4,13 +4,10 @@ import dataclasses
 from collections.abc import Callable
 from typing import ClassVar
 
-import jax
-import jax.numpy as jnp
-from jax import lax
-
-from .._kernels import sizes
+from .._kernels import sizes, trees
 from .._kernels.arrays import Array
 from .._kernels.gram import Moments
+from .._kernels.lazy import jax, jnp, lax
 from .._runners.picking import pick
 from .._runners.runner import Selection, Span, Work
 from .._stages.packed import Packed
@@ -51,7 +48,7 @@ class Summed:
         return work.tile_bytes // self.problem_bytes(work)
 
     def part(self, span: Span) -> "Summed":
-        sums = jax.tree.map(lambda a: lax.dynamic_slice_in_dim(a, *span, 1), self.sums)
+        sums = trees.map(lambda a: lax.dynamic_slice_in_dim(a, *span, 1), self.sums)
         return dataclasses.replace(self, sums=sums, spec=pick(self.spec, self.batch, span))
 
     def repairs(self, flags: Array) -> "FromTree":
@@ -61,7 +58,7 @@ class Summed:
             return tree._replace(table=None), start, stop  # type: ignore[arg-type]
 
         def idle() -> tuple[Tree, Array, Array]:
-            order, start, stop = jax.tree.map(jnp.zeros_like, jax.eval_shape(self.spans))
+            order, start, stop = trees.map(jnp.zeros_like, jax.eval_shape(self.spans))
             return self.tree._replace(table=None, order=order), start, stop  # type: ignore[arg-type]
 
         tree, start, stop = lax.cond(flags.any(), grow, idle)

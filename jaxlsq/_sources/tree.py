@@ -8,10 +8,9 @@ import functools
 from collections.abc import Callable
 from typing import NamedTuple
 
-import jax
 import numpy as np
 
-from .._kernels import sizes
+from .._kernels import sizes, trees
 from .._kernels.arrays import Array, is_jax, namespace, pad
 from .._kernels.doubled import Doubled
 from .._kernels.loops import fold, while_loop
@@ -105,7 +104,7 @@ class Tree(NamedTuple):
             left, right, total = state
             odd = (left < right)[None] & (xp.stack([left, right]) % 2 == 1)
             outer = self._nodes(xp.where(odd, xp.stack([left, right - 1]), 0), stop - 1)
-            parts = jax.tree.map(lambda a, b: xp.concatenate([a[None], b]), total, outer)
+            parts = trees.map(lambda a, b: xp.concatenate([a[None], b]), total, outer)
             return (left + 1) // 2, right // 2, merge(parts)
 
         leaves = len(self.height) // 2
@@ -128,7 +127,7 @@ class Tree(NamedTuple):
         return Triangle(T, xp.moveaxis(z, 0, -1), counts.astype(np.int32), bad > 0, logs)
 
     def _nodes(self, node: Array, now: Array) -> Triangle:
-        parts = jax.tree.map(lambda a: a[node], self.nodes)
+        parts = trees.map(lambda a: a[node], self.nodes)
         if self.clock is None:
             return parts
         decay = self.clock.decay(self._last(node), now)

@@ -7,10 +7,9 @@ import math
 from collections.abc import Iterator
 from typing import ClassVar
 
-import jax
 import numpy as np
 
-from .._kernels import sizes
+from .._kernels import sizes, trees
 from .._kernels.gram import Moments
 from .._runners.buffers import Buffers
 from .._runners.passes import map_stacked
@@ -56,7 +55,7 @@ def all_window_sums(table: Rows, spec: Spec, plan: Plan, rounds: int) -> Packed:
     return in_step_order(map_stacked(visit, (steps, hand_over(table, spec, steps, rounds))))
 
 
-@jax.tree_util.register_dataclass
+@trees.register
 @dataclasses.dataclass(frozen=True)
 class Scans:
     """A tile of windows on the host: one problem for each step of some scans."""
@@ -131,7 +130,7 @@ class Windows:
         )
 
         def load(number: int, buffers: Buffers) -> Scans:
-            own = jax.tree.map(lambda a: a[number * group : (number + 1) * group], (steps, handed))
+            own = trees.map(lambda a: a[number * group : (number + 1) * group], (steps, handed))
             position = np.maximum(own[0].enter.ravel(), 0)
             problems = position if self.order is None else self.order[position]
             return Scans(Lanes.of(table, spec, *own), pick(spec, self.batch, problems))

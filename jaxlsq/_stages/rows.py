@@ -4,18 +4,13 @@ import dataclasses
 import enum
 from typing import Any, NamedTuple
 
-import jax
 import numpy as np
 
-from .._kernels import sizes
+from .._kernels import sizes, trees
 from .._kernels.arrays import Array, is_jax, namespace, nonzero, only
 from .._kernels.products import dot, fused_vecmat, minus_row, vecmat
 from .._kernels.reductions import sum_of_logs
-
-
-def static(default: Any = dataclasses.MISSING) -> Any:
-    """A dataclass field that is part of the pytree's structure."""
-    return dataclasses.field(default=default, metadata={"static": True})
+from .._kernels.trees import static
 
 
 class Drop(enum.Enum):
@@ -33,7 +28,7 @@ class Origin(NamedTuple):
     y: Array  # [..., k]
 
 
-@jax.tree_util.register_dataclass
+@trees.register
 @dataclasses.dataclass(frozen=True)
 class Rows:
     """Arrays with equally many leading axes, each of the batch's length or 1.

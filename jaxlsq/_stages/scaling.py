@@ -5,9 +5,9 @@ All scales are powers of two, so the scaled problem is exactly the user's.
 
 from typing import NamedTuple
 
-import jax
 import numpy as np
 
+from .._kernels import trees
 from .._kernels.arrays import Array, finite, namespace, only
 from .._kernels.doubled import exponent, times_power_of_two
 from .._kernels.products import by_columns
@@ -49,8 +49,8 @@ class Extremes(NamedTuple):
 
     def merged(self) -> "Extremes":
         """Those of all the rows, from those of blocks along the first axis."""
-        largest = jax.tree.map(lambda a: a.max(0), self[:3])
-        return Extremes(*largest, *jax.tree.map(add_blocks, self[3:]))
+        largest = trees.map(lambda a: a.max(0), self[:3])
+        return Extremes(*largest, *trees.map(add_blocks, self[3:]))
 
 
 class Scaling(NamedTuple):

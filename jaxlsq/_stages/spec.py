@@ -4,11 +4,12 @@ import dataclasses
 import enum
 from typing import Any
 
-import jax
 import numpy as np
 
+from .._kernels import trees
 from .._kernels.arrays import Array
-from .rows import broadcast, static
+from .._kernels.trees import static
+from .rows import broadcast
 
 # Rounding noise in a tree QR of unit columns stays under 5 eps for any number of rows.
 DEFAULT_RCOND_IN_EPS = 32
@@ -22,7 +23,7 @@ class Keep(enum.IntEnum):
     COVARIANCE = enum.auto()  # the factor and the likelihood
 
 
-@jax.tree_util.register_dataclass
+@trees.register
 @dataclasses.dataclass(frozen=True)
 class Spec:
     """Minimise `Σ wᵢ(yᵢ − intercept − xᵢ·coef)² + Σ ridgeⱼ·coefⱼ²` for each column y of Y.

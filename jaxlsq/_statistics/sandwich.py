@@ -10,10 +10,9 @@ import numbers
 from collections.abc import Sized
 from typing import NamedTuple
 
-import jax
 import numpy as np
 
-from .._kernels import sizes
+from .._kernels import sizes, trees
 from .._kernels.arrays import Array, finite, is_jax, join, namespace, nonzero, only, pad
 from .._kernels.products import cross, dot, matmul, matvec
 from .._kernels.reductions import moving_sums, sum_by_code
@@ -179,9 +178,7 @@ def with_sandwich(run: Runner, solved: Solved, kind: Kind) -> Solved:
         return solved
     df, factor = df_resid(solved), solved.factor
     numbers = solved.coef, factor.root, factor.centre, solved.y_mean, solved.residual
-    fitted = _Fitted(
-        *jax.tree.map(finite, numbers), factor.nobs.astype(df.dtype), only(df > 0, df, 1)
-    )
+    fitted = _Fitted(*trees.map(finite, numbers), factor.nobs.astype(df.dtype), only(df > 0, df, 1))
 
     def step(tile: Runner, fitted: _Fitted) -> tuple[Array, Array | None]:
         return tile.call(_meat, fitted, kind=kind)

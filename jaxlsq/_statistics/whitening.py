@@ -4,7 +4,6 @@ A combination of parameters is a row `[c₀, c]`. `whiten` maps it to those coor
 covariance is known. They are any intercept's, then one for each column of the factor's root.
 """
 
-import jax.numpy as jnp
 import numpy as np
 
 from .._kernels import factorisations
@@ -20,6 +19,7 @@ from .._kernels.arrays import (
     only,
     variation,
 )
+from .._kernels.lazy import jnp
 from .._kernels.products import matmul, norm
 from .._stages.solved import Solved
 from .._stages.spec import DEFAULT_RCOND_IN_EPS

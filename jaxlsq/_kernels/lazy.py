@@ -1,0 +1,46 @@
+"""JAX, imported when it is first used.
+
+Loading and unloading JAX takes half a second, which is more than most scripts spend on all their
+fits. Modest NumPy data need none of it. So the package takes these names from here, and uses them
+only inside functions, and only for JAX arrays or to compile.
+"""
+
+import importlib
+import operator
+import sys
+from typing import TYPE_CHECKING, Any
+
+__all__ = ["JaxArray", "ShapeDtypeStruct", "Tracer", "jax", "jnp", "lax"]
+
+
+class _Module:
+    def __init__(self, name: str) -> None:
+        self.__name__ = name
+
+    def __getattr__(self, attribute: str) -> Any:
+        if attribute.startswith("_") and attribute != "__version_info__":
+            raise AttributeError(attribute)  # Tools that inspect a module should not load JAX.
+        return getattr(importlib.import_module(self.__name__), attribute)
+
+
+class _Class(type):
+    """Stands for a class of JAX's, which has no instances until someone has imported JAX."""
+
+    def __instancecheck__(cls, value: object) -> bool:
+        if "jax" not in sys.modules:
+            return False
+        return isinstance(value, operator.attrgetter(cls.__name__)(importlib.import_module("jax")))
+
+
+if TYPE_CHECKING:
+    import jax
+    import jax.numpy as jnp
+    from jax import Array as JaxArray
+    from jax import ShapeDtypeStruct, lax
+    from jax.core import Tracer
+else:
+    jax, jnp, lax = map(_Module, ("jax", "jax.numpy", "jax.lax"))
+    JaxArray, Tracer, ShapeDtypeStruct = (
+        _Class(name, (), {"__module__": "jax"})
+        for name in ("Array", "core.Tracer", "ShapeDtypeStruct")
+    )

@@ -1,0 +1,63 @@
+"""Walk nested records of arrays as `jax.tree` does, without having to import JAX."""
+
+import builtins
+import dataclasses
+from collections.abc import Callable, Iterable
+from typing import Any, TypeVar
+
+import wrapt
+
+T = TypeVar("T")
+
+# For each registered dataclass, the names of its fields that hold arrays, and of its static ones.
+_FIELDS: dict[type, tuple[list[str], list[str]]] = {}
+
+
+def static(default: Any = dataclasses.MISSING) -> Any:
+    """A dataclass field that is part of the tree's structure."""
+    return dataclasses.field(default=default, metadata={"static": True})
+
+
+def register(cls: type[T]) -> type[T]:
+    """Make a dataclass a tree: here at once, and for JAX as soon as anyone imports that."""
+    fields = dataclasses.fields(cls)  # type: ignore[arg-type]
+    fixed = [field.name for field in fields if field.metadata.get("static")]
+    _FIELDS[cls] = [field.name for field in fields if field.name not in fixed], fixed
+    wrapt.register_post_import_hook(lambda jax: jax.tree_util.register_dataclass(cls), "jax")
+    return cls
+
+
+def map(function: Callable[..., Any], tree: Any, *others: Any) -> Any:
+    """`function` of each leaf, and of those in the same place in `others`. None is not a leaf."""
+    if tree is None:
+        return None
+    kind = type(tree)
+    if isinstance(tree, tuple | list):
+        parts = [map(function, *each) for each in zip(tree, *others, strict=True)]
+        return kind(parts) if kind in (tuple, list) else kind(*parts)
+    if kind is dict:
+        return {key: map(function, tree[key], *(o[key] for o in others)) for key in tree}
+    if kind not in _FIELDS:
+        return function(tree, *others)
+    varying, fixed = _FIELDS[kind]
+    mapped = {k: map(function, *(getattr(each, k) for each in (tree, *others))) for k in varying}
+    return kind(**mapped, **{name: getattr(tree, name) for name in fixed})
+
+
+def leaves(tree: Any) -> list[Any]:
+    """In the order in which `map` visits them."""
+    if isinstance(tree, tuple | list):
+        parts: Iterable[Any] = tree
+    elif type(tree) is dict:
+        parts = tree.values()
+    elif type(tree) in _FIELDS:
+        parts = builtins.map(tree.__getattribute__, _FIELDS[type(tree)][0])
+    else:
+        return [] if tree is None else [tree]
+    return [leaf for part in parts for leaf in leaves(part)]
+
+
+def with_leaves(like: T, new: Iterable[Any]) -> T:
+    """The tree that has the structure of `like`, and these leaves."""
+    remaining = iter(new)
+    return map(lambda _: next(remaining), like)
