@@ -30,15 +30,6 @@ def pytest_configure(config):
     jax.config.update("jax_compilation_cache_dir", os.environ[CACHE])
     jax.config.update("jax_persistent_cache_min_compile_time_secs", 0.2)
     config.addinivalue_line("markers", "optimised: about rounding, so compiled as users compile")
-    config.addinivalue_line("markers", "slow: compiles a lot, so run only by `pytest -m slow`")
-
-
-@pytest.hookimpl(tryfirst=True)
-def pytest_collection_modifyitems(items):
-    """Every published data set has a shape of its own to compile."""
-    for item in items:
-        if "reference" in item.fixturenames:
-            item.add_marker(pytest.mark.slow)
 
 
 @pytest.fixture(scope="session")

@@ -10,7 +10,6 @@ import pytest
 
 ROOT = pathlib.Path(__file__).parent.parent
 FLAGS = doctest.ELLIPSIS | doctest.NORMALIZE_WHITESPACE
-QUICK_PAGES = ("README.md", "docs/mathematics.md", "docs/reference.md")
 
 
 def with_examples(*patterns):
@@ -35,13 +34,7 @@ def scratch_directory(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
 
 
-@pytest.mark.parametrize(
-    "page",
-    [
-        pytest.param(page, marks=() if page in QUICK_PAGES else pytest.mark.slow)
-        for page in with_examples("README.md", "docs/*.md")
-    ],
-)
+@pytest.mark.parametrize("page", with_examples("README.md", "docs/*.md"))
 def test_page(page):
     # A closing fence would be read as part of the expected output.
     text = re.sub(r"^ *```.*$", "", (ROOT / page).read_text("utf-8"), flags=re.MULTILINE)
@@ -49,7 +42,6 @@ def test_page(page):
 
 
 @pytest.mark.parametrize("source", with_examples("jaxlsq/**/*.py"))
-@pytest.mark.slow
 def test_docstrings(source):
     name = source.removesuffix(".py").removesuffix("/__init__").replace("/", ".")
     run(doctest.DocTestFinder().find(importlib.import_module(name)))

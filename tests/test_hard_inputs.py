@@ -136,9 +136,7 @@ CASES = {
     "zero weight": Case(fit, x, [1, 3, 2, 9], [1.5, 0.5], **unweighted),
     "zero weight on NaN": Case(fit, x, [1, 3, 2, np.nan], [1.5, 0.5], **unweighted),
 }
-placements = pytest.mark.parametrize(
-    "solve", [Case.alone, pytest.param(Case.batched, marks=pytest.mark.slow)]
-)
+placements = pytest.mark.parametrize("solve", [Case.alone, Case.batched])
 
 
 @placements

@@ -32,7 +32,6 @@ Y = X @ RNG.normal(size=(3, 2)) + RNG.normal(size=(30, 2)) * [0.1, 3]
         ("RidgeCV", {"alpha_per_target": True}, Y),
     ],
 )
-@pytest.mark.slow
 def test_attributes_equal_those_of_scikit_learn(name, arguments, y):
     ours, theirs = (
         getattr(module, name)(**arguments).fit(X, y, WEIGHTS)
@@ -79,7 +78,6 @@ def test_unsupported_arguments_are_refused_by_name(name, argument, value):
         getattr(jaxlsq.sklearn, name)(**{argument: value}).fit(X, Y)
 
 
-@pytest.mark.slow
 @pytest.mark.filterwarnings("ignore::jaxlsq.FitWarning")
 @pytest.mark.parametrize("name", NAMES)
 def test_check_estimator(name):

@@ -50,7 +50,7 @@ def assert_promise_kept(posed, verdicts, method):
 )
 @pytest.mark.parametrize(
     ("driver", "dtype"),
-    [("lstsq", "float32"), pytest.param("weighted", "float64", marks=pytest.mark.slow)],
+    [("lstsq", "float32"), ("weighted", "float64")],
 )
 def test_right_or_flagged(driver, dtype, method):
     batches = [batch(driver, BATCH, n, P, dtype) for n in (N, P, P - 2)]

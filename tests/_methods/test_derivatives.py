@@ -49,7 +49,6 @@ def in_scan(f):
 @pytest.mark.parametrize(
     ("dtype", "wrap"), [("float32", jax.jit), ("float64", in_scan)], ids=["single", "scan"]
 )
-@pytest.mark.slow
 def test_equal_singular_values(dtype, wrap):
     X, y = jnp.array([[1, -1], [1, 1], [1, -1], [1, 1]], dtype), jnp.array([1, 2, 3, 5], dtype)
     gradient = jax.grad(wrap(lambda X: lstsq(X, y).coef.sum()))(X)
@@ -59,7 +58,6 @@ def test_equal_singular_values(dtype, wrap):
 
 
 @pytest.mark.parametrize("wrap", [lambda f: f, in_scan], ids=["plain", "scan"])
-@pytest.mark.slow
 def test_one_row_of_two_columns(wrap):
     total = wrap(lambda X: lstsq(X, jnp.array([25.0])).coef.sum())
     exact = 7, [-17 / 25, -31 / 25], [[-0.2336, 0.5152], [0.5152, 0.2336]]
@@ -75,7 +73,6 @@ def test_a_zero_weight_keeps_its_one_sided_derivative():
 
 
 @pytest.mark.parametrize("shape", [(7, 2), (3, 5)], ids=["tall", "wide"])
-@pytest.mark.slow
 def test_every_input_of_a_weighted_ridge_fit_to_second_order(shape):
     X, y, weights, ridge = normal(shape, shape[0], shape[0], shape[1])
     data = X + 3, y, np.exp(weights), np.exp(ridge)
@@ -93,7 +90,6 @@ def test_every_input_of_a_weighted_ridge_fit_to_second_order(shape):
     assert_equal(orders(ours, *data), orders(theirs, *data))
 
 
-@pytest.mark.slow
 def test_constant_deficient_rank_by_reverse_mode_twice():
     A, B, y, units = normal((6, 2), (2, 3), 6, 3)
     B = B * np.exp(units)
@@ -145,3 +141,45 @@ def test_dropped_rows_and_failed_problems_add_zero_gradient_to_shared_inputs():
     (dX, *rest), status = jax.jit(jax.grad(ours, everything, has_aux=True))(*data)
     assert status.tolist() == [0, 0, Status.INVALID_DATA, Status.TOO_FEW_ROWS, 0]
     assert_equal((dX[0], *rest), jax.jit(jax.grad(theirs, everything))(X, *data[1:]))
+
+
+def test_no_model_is_traced_unless_a_derivative_is_taken():
+    X, y = normal((9, 2), 9)
+
+    def slope(y):
+        return fit(X, y).coef[0]
+
+    assert "custom_linear_solve" not in str(jax.make_jaxpr(slope)(y))
+    assert "custom_linear_solve" in str(jax.make_jaxpr(jax.grad(slope))(y))
+
+
+def test_a_fit_that_an_inner_gradient_holds_fixed_in_a_scan_keeps_its_own_derivative():
+    X, y = normal((9, 2), 9)
+
+    def scaled(a, y):
+        def step(total, y):
+            return total * a + a * lstsq(X, y).coef[0], None
+
+        return jax.lax.scan(step, 0.0, y[None])[0]
+
+    mixed = jax.jit(jax.grad(lambda y: jax.grad(scaled)(2.0, y)))(y)
+    assert_equal([mixed], [np.linalg.pinv(X)[0]])
+
+
+def test_the_statistics_of_wide_ridge_have_derivatives():
+    X, y, ridge = normal((4, 33), 4, 33)
+    data = X, y, np.exp(ridge)
+
+    def ours(X, y, ridge):
+        f = fit(X, y, ridge=ridge)
+        return f.stderr[1:].sum() + f.df_resid
+
+    def theirs(X, y, ridge):
+        A, b = X - X.mean(0), y - y.mean()
+        influence = jnp.linalg.solve(A.T @ A + jnp.diag(ridge), A.T)
+        df = len(y) - 1 - jnp.trace(A @ influence)
+        sigma = jnp.linalg.norm(b - A @ influence @ b) / jnp.sqrt(df)
+        return sigma * jnp.linalg.norm(influence, axis=1).sum() + df
+
+    found, expected = (jax.jit(jax.grad(f, (0, 1, 2)))(*data) for f in (ours, theirs))
+    assert_equal(found, expected)

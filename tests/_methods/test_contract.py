@@ -11,15 +11,8 @@ import jaxlsq
 from jaxlsq import FitWarning, Status
 from tests.planted import BATCH, DTYPES, ITERATIVE, METHODS, N, P, assert_close, lapack, planted
 
-
-def parametrize(name, values, quick):
-    """Every value is tested, but those that are not `quick` only by `pytest -m slow`."""
-    cases = [pytest.param(v, marks=() if v in quick else pytest.mark.slow) for v in values]
-    return pytest.mark.parametrize(name, cases)
-
-
 every_method = pytest.mark.parametrize("method", METHODS)
-both_dtypes = parametrize("dtype", DTYPES, quick=["float64"])
+both_dtypes = pytest.mark.parametrize("dtype", DTYPES)
 
 
 class TestVariants(chex.TestCase):
@@ -44,7 +37,7 @@ class TestVariants(chex.TestCase):
             assert (ratio < P).all()
 
 
-@parametrize("method", METHODS, quick=["auto", "pinv"])
+@every_method
 def test_infinity_is_refused_without_a_hang(method):
     X, y, coef = planted()
     X[0], y[0] = 0, 0
@@ -104,7 +97,7 @@ def test_bad_problems_leave_their_neighbours_alone(method, dtype):
 
 
 # One rule serves all methods, in one form for those with a factor and one for those without.
-@parametrize("method", METHODS, quick=["auto", "cg"])
+@every_method
 def test_gradient_through_scan_and_vmap(method):
     """With u = (XᵀX)⁻¹·1, Σcoef has gradient X·u in y and r·uᵀ − X·u·coefᵀ in X."""
     X, y, coef = planted((2, 3, N, 2), "float32")

@@ -111,7 +111,6 @@ def test_wide_frames_choose_for_each_target_on_the_default_grid():
         np.testing.assert_allclose(one.fit.predict(X[X.columns[::-1]]), X @ coef, rtol=1e-7)
 
 
-@pytest.mark.slow
 def test_float32_under_jit_vmap_and_grad():
     X, y, w = CASES["plain"]
     grids = np.array([[3.0, 30.0, 0.3], [10.0, 1e3, 1e2], [1.0, -1.0, 2.0]])

@@ -70,7 +70,6 @@ def test_rank_survives_thousands_of_merges():
     close(f.params, [intercept, slope / 10, 3 * slope / 10], rtol=1e-9)
 
 
-@pytest.mark.slow
 def test_parquet_batches_with_named_targets_and_their_own_gaps(tmp_path):
     X, y, _ = rows()
     gappy = np.where(np.arange(600) > 500, np.nan, -y)

@@ -65,7 +65,6 @@ def test_one_bad_group_leaves_the_others_alone():
     assert f.status.tolist() == list(kinds)
 
 
-@pytest.mark.slow
 def test_two_hundred_sizes_take_few_compilations():
     sizes = np.arange(3, 203)
     x = np.concatenate([np.arange(size) for size in sizes])
@@ -104,7 +103,6 @@ def test_no_rows_and_no_features():
     close(fit_groups(None, [1, 2, 5, 4], [7, -3, 7, -3]).params, [[3], [3]])
 
 
-@pytest.mark.slow
 def test_traced_groups_have_the_values_and_gradients_of_separate_fits(x64):
     X, y, groups, w = table()
     X[groups == 0, 1] = X[groups == 0, 0] + 1e-5 * X[groups == 0, 1]  # repaired from the tree

@@ -76,7 +76,6 @@ def test_windows_equal_separate_fits(kind):
 
 
 @pytest.mark.parametrize("kind", ["span", "both"])
-@pytest.mark.slow
 def test_the_tree_gives_the_same_windows(kind, monkeypatch):
     monkeypatch.setattr(sizes, "SHORT_WINDOW", 0)
     monkeypatch.setattr(sizes, "GATHERED_ROWS", 0)
@@ -101,7 +100,6 @@ def test_no_entry_depends_on_a_later_row():
     np.testing.assert_array_equal(before.params[:163], after.params[:163])
 
 
-@pytest.mark.slow
 def test_bad_rows_spoil_only_the_windows_that_hold_them():
     x, y, w = series()
     expected = separately(x, y, (AGE < 40) * w, 40)[0][:, :2]
@@ -113,7 +111,6 @@ def test_bad_rows_spoil_only_the_windows_that_hold_them():
     assert (f.status[120:160] == Status.INVALID_DATA).all()
 
 
-@pytest.mark.slow
 def test_an_outlier_does_not_haunt_later_windows():
     x = np.tile([8.0, 1, 2, 4, 3, 5, 7, 6], (8, 1))
     y, eye = 1 + 2 * x, np.eye(8, dtype=bool)
@@ -125,7 +122,6 @@ def test_an_outlier_does_not_haunt_later_windows():
 
 
 @pytest.mark.parametrize("noise", [0, 1])
-@pytest.mark.slow
 def test_trending_series_keep_their_digits(noise):
     rng = np.random.default_rng(0)
     t = 1.7e9 + 60.0 * ROW
@@ -151,7 +147,6 @@ def test_formula_by_group_predicts_out_of_sample_and_keeps_dates():
     close(f[-1].predict(frame[:2]), params[0][N - 1] + params[1][N - 1] * x[:2], rtol=1e-9)
 
 
-@pytest.mark.slow
 def test_robust_errors_are_those_of_each_window():
     x, y, _ = series()
     f = fit_rolling(x[200:], y[200:], 30, cov="HC1")
@@ -160,7 +155,6 @@ def test_robust_errors_are_those_of_each_window():
     assert (f.status[:29] == Status.TOO_FEW_ROWS).all()
 
 
-@pytest.mark.slow
 def test_traced_windows_have_the_values_and_gradients_of_separate_fits(x64):
     x, y, w = series()
     y[200:260] = 1 + 2 * x[200:260]  # Exact fits are repaired from the tree.

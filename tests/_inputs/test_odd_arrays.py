@@ -25,7 +25,6 @@ def test_an_empty_batch(xp):
 
 @quiet
 @both_kinds
-@pytest.mark.slow
 def test_no_rows(xp):
     f = fit(xp.ones((0, 2)), xp.ones(0))
     assert (f.status, f.nobs) == (Status.TOO_FEW_ROWS, 0)
@@ -65,7 +64,6 @@ def test_other_dtypes(dtype, solved_in):
     assert_close(f.params, lapack(*(a.astype(float) for a in rounded)))
 
 
-@pytest.mark.slow
 def test_half_precision_jax_arrays_are_solved_in_single():
     rounded = jnp.bfloat16(X), jnp.bfloat16(y)
     f = fit(*rounded)
@@ -126,7 +124,6 @@ assert settings.items() <= jax.config.values.items()
 """
 
 
-@pytest.mark.slow
 def test_threads_finish_and_agree_and_no_setting_changes(pytestconfig):
     """In a process of its own, so that a deadlock fails the test and not the run."""
     subprocess.run(

@@ -24,7 +24,6 @@ X, y, COEF = planted((N, 2))
         ((2, 1, 5, 3), (1, 7, 5, 4), (2, 7, 3, 4), (2, 7, 4)),
     ],
 )
-@pytest.mark.slow
 def test_the_count_of_axes_decides_the_shapes(X_shape, y_shape, coef_shape, problems):
     def check(X, y):
         s, f = lstsq(X, y), fit(X, y)
@@ -47,7 +46,6 @@ def test_all_four_inputs_broadcast():
     assert f.predict(X).shape == f.residuals(X, y).shape == (2, 3, 4, N, 2)
 
 
-@pytest.mark.slow
 def test_vmap_with_a_shared_design_and_nested_penalties():
     Y, ridges = np.float32(np.outer([1, 2, 3], y) + 1), np.float32([0, 5])
     one = jax.vmap(lambda y, ridge: fit(jnp.float32(X), y, ridge=ridge), (0, None))
@@ -79,7 +77,6 @@ def test_r2_of_a_constant_target_is_undefined():
     assert np.isnan(fit(X, np.full(N, 0.1)).r2)
 
 
-@pytest.mark.slow
 def test_nan_is_missing_in_numpy_and_a_fault_elsewhere():
     holed = X.copy()
     holed[0, 1] = np.nan
@@ -95,7 +92,6 @@ def test_nan_is_missing_in_numpy_and_a_fault_elsewhere():
         assert fit(holed, y, min_obs=N).status == Status.TOO_FEW_ROWS
 
 
-@pytest.mark.slow
 def test_rcond_moves_the_rank():
     close = X @ [[1, 1], [0, 1e-6]]
     assert lstsq(close, y).rank == 2

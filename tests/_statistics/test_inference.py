@@ -127,7 +127,6 @@ def test_each_problem_and_target_has_its_own_rows_and_clusters():
 
 
 @pytest.mark.parametrize("cov", ["classical", "HC3"])
-@pytest.mark.slow
 def test_offsets_and_units_change_nothing(cov):
     grid = np.round(X * 64)
     plain = fit(grid, y, weights=W, cov=cov)
@@ -216,7 +215,6 @@ def test_cov_none_keeps_coefficients_only():
         _ = f.stderr
 
 
-@pytest.mark.slow
 def test_statistics_under_jit_vmap_and_grad(x64):
     Y = np.stack([y, y[::-1], np.full(N, np.inf)])
 
@@ -242,7 +240,6 @@ def test_statistics_under_jit_vmap_and_grad(x64):
     assert_allclose((gradient * step).sum(), change, 1e-6)
 
 
-@pytest.mark.slow
 def test_healthy_float32_data_raise_no_nan_alarm():
     with jax.debug_nans(True):
         f = fit(jnp.float32(X), jnp.float32(y), method="cholesky")
@@ -256,7 +253,6 @@ def test_healthy_float32_data_raise_no_nan_alarm():
         assert_allclose(ours, theirs, 1e-3)
 
 
-@pytest.mark.slow
 def test_a_long_float32_sandwich_keeps_its_digits():
     x, target = np.random.default_rng(3).standard_normal((2, 2**20 - 5), np.float32)
     f = fit(x, x + target, cov="HC0", method="cholesky")

@@ -12,7 +12,6 @@ import sys
 
 import jax
 import numpy as np
-import pytest
 from jax.sharding import AxisType, NamedSharding
 from jax.sharding import PartitionSpec as P
 
@@ -24,7 +23,7 @@ COLLECTIVE = r"= (.*?) (?:all-gather|all-reduce|all-to-all|collective-permute|re
 
 
 def run(*commands):
-    root = str(pathlib.Path(__file__).parent.parent)
+    root = str(pathlib.Path(__file__).parents[2])
     env = os.environ | {"JAX_PLATFORMS": "cpu", "JAX_ENABLE_X64": "1", "PYTHONPATH": root}
     env["JAX_DISABLE_MOST_OPTIMIZATIONS"] = "1"  # It compiles sooner, and partitions alike.
     programs = [
@@ -44,7 +43,6 @@ def test_several_devices():
     run(["devices"])
 
 
-@pytest.mark.slow
 def test_two_processes():
     with socket.socket() as probe:
         probe.bind(("127.0.0.1", 0))

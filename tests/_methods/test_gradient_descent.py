@@ -18,7 +18,6 @@ def textbook(step):
     return GradientDescent(step=step, start=np.array(START), max_steps=STEPS, **options)
 
 
-@pytest.mark.slow
 def test_the_default_step_converges_wherever_the_top_eigenvector_points():
     """Among so many, some top eigenvectors are nearly orthogonal to any fixed starting vector."""
     designs = np.random.default_rng(0).standard_normal((200_000, 32, 3))
@@ -62,7 +61,6 @@ def test_too_small_a_step_is_not_mistaken_for_convergence():
 
 
 @pytest.mark.parametrize("kind", [GradientDescent, ConjugateGradient])
-@pytest.mark.slow
 def test_tol_bounds_the_error_and_saves_steps(kind):
     X, y, coef = planted((8, 16, 6))
     X, coef = X * np.logspace(-6, 6, 6), coef / np.logspace(-6, 6, 6)

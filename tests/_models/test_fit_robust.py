@@ -11,7 +11,6 @@ import statsmodels.api as sm
 
 import jaxlsq
 from jaxlsq import Status
-from jaxlsq._kernels.selection import middle_values
 
 STACKLOSS = sm.datasets.stackloss.load()
 NORMS = {"huber": sm.robust.norms.HuberT(), "bisquare": sm.robust.norms.TukeyBiweight()}
@@ -139,7 +138,6 @@ def test_location_of_several_targets_and_the_step_limit():
 
 
 @pytest.mark.usefixtures("x64")
-@pytest.mark.slow
 def test_two_derivatives_under_vmap_match_differences():
     X, y, w = CASES["weights"]
     rng, h = np.random.default_rng(1), 1e-4
@@ -162,17 +160,6 @@ def test_two_derivatives_under_vmap_match_differences():
 def test_an_empty_batch_gives_empty_results():
     fit = jax.eval_shape(jaxlsq.fit_robust, np.zeros((0, 9, 2)), np.zeros((0, 9)))
     assert fit.coef.shape == (0, 2) and fit.weights.shape == (0, 9)
-
-
-def test_middle_values_equal_those_of_a_sort():
-    rng = np.random.default_rng(0)
-    sizes = np.exp(rng.normal(size=(600, 30)) * rng.choice([0, 1, 20], (600, 1)), dtype=np.float32)
-    sizes[::3] = np.floor(sizes[::3])  # Ties, and zeros.
-    count, guess = rng.integers(1, 31, 600), rng.choice([0, 1, 1e30, np.inf, np.nan], 600)
-    sizes[np.arange(30) >= count[:, None]] = np.inf
-    found = jax.jit(middle_values)(sizes, count, guess)
-    for values, rank in zip(found, [(count - 1) // 2, count // 2], strict=True):
-        np.testing.assert_array_equal(values, np.sort(sizes)[np.arange(600), rank])
 
 
 @pytest.mark.parametrize(
