@@ -123,7 +123,8 @@ class _Groups:
         else:
             inside = (codes >= 0) & (codes < count)
             order, start, stop = sort_rows(
-                codes if inside.all() else np.where(inside, codes.astype(int), -1), count
+                np.asarray(codes) if inside.all() else np.where(inside, codes.astype(int), -1),
+                count,
             )
             runs = Runs(trees.map(np.ascontiguousarray, table.rows), spec, start, stop, order)
             solved = run.over(runs).map(self.regression, work=self.regression.method.work)

@@ -2,12 +2,13 @@
 
 import operator
 from collections.abc import Callable
+from typing import cast
 
 import numpy as np
 
 from .._inputs.arguments import read
 from .._inputs.conversion import ArrayInput, as_array, narrow, working_dtype
-from .._kernels.arrays import Array, is_jax, namespace
+from .._kernels.arrays import Array, NumpyOrJax, is_jax, namespace
 from .._kernels.products import matmul
 from .._runners.compiling import portable
 
@@ -15,7 +16,7 @@ from .._runners.compiling import portable
 OfMisfit = Callable[[Array, Array], Array]
 
 
-def rss(coef: ArrayInput, X: ArrayInput, y: ArrayInput) -> Array:
+def rss(coef: ArrayInput, X: ArrayInput, y: ArrayInput) -> NumpyOrJax:
     """`‖y − X·coef‖²`, as `[...]`, or `[..., k]` for several targets.
 
     `X` and `y` are as in `lstsq`. `coef` is `[..., p]`, or `[..., p, k]` for several targets, and
@@ -27,7 +28,7 @@ def rss(coef: ArrayInput, X: ArrayInput, y: ArrayInput) -> Array:
     return _evaluate(_rss, coef, X, y)
 
 
-def rss_gradient(coef: ArrayInput, X: ArrayInput, y: ArrayInput) -> Array:
+def rss_gradient(coef: ArrayInput, X: ArrayInput, y: ArrayInput) -> NumpyOrJax:
     """`2Xᵀ(X·coef − y)`, the gradient of `rss` in `coef`, without autodiff.
 
     For complex data it is `2Xᴴ(X·coef − y)`: the uphill direction, the conjugate of `jax.grad`'s.
@@ -46,7 +47,9 @@ def _rss_gradient(X: Array, misfit: Array) -> Array:
     return 2 * matmul(X.mT, misfit.conj()).conj()
 
 
-def _evaluate(measure: OfMisfit, at: ArrayInput, rows: ArrayInput, targets: ArrayInput) -> Array:
+def _evaluate(
+    measure: OfMisfit, at: ArrayInput, rows: ArrayInput, targets: ArrayInput
+) -> NumpyOrJax:
     coef, (data, layout) = as_array("coef", at), read(rows, targets)
     X, y, several = data.X, data.y, layout.several_targets
     p = 1 if X.ndim == 1 else X.shape[-1]
@@ -66,7 +69,7 @@ def _evaluate(measure: OfMisfit, at: ArrayInput, rows: ArrayInput, targets: Arra
     if any_jax:
         X, y = narrow("X", X, dtype, -min(X.ndim, 2)), narrow("y", y, dtype, -1 - several)
         coef = narrow("coef", coef, dtype, None)
-    return _of_misfit(coef, X, y, measure=measure, several=several, dtype=dtype)
+    return cast(NumpyOrJax, _of_misfit(coef, X, y, measure=measure, several=several, dtype=dtype))
 
 
 @portable

@@ -1,7 +1,7 @@
 """Choose the ridge penalty by cross-validation."""
 
 import dataclasses
-from typing import Literal, NamedTuple
+from typing import Literal, NamedTuple, cast
 
 import numpy as np
 
@@ -9,7 +9,7 @@ from .._inputs.call import read_call
 from .._inputs.conversion import ArrayInput, as_array
 from .._inputs.labels import Labels
 from .._inputs.options import CovOption, MethodOption, MissingOption, check_flag, check_method
-from .._kernels.arrays import Array, is_jax
+from .._kernels.arrays import Array, NumpyOrJax, is_jax
 from .._methods.solve import Method
 from .._methods.targets import without_targets
 from .._models.path import best_penalty, for_display, ridge_path
@@ -89,7 +89,8 @@ def ridge_cv(
         )
     solved, path = execute(_Search(check_method(method), call.cov, criterion, is_shared), call)
     chosen = Fit(solved, finish(solved, call, Labels.of(X, y)), rows_given(call.n, solved.status))
-    return RidgePath(chosen, *map(writable, path), criterion=criterion)
+    best, tried, loo, gcv, df, intercepts, coefs = (cast(NumpyOrJax, writable(a)) for a in path)
+    return RidgePath(chosen, best, tried, loo, gcv, df, intercepts, coefs, criterion=criterion)
 
 
 def _read_penalties(given: ArrayInput) -> Array:

@@ -4,7 +4,7 @@ import dataclasses
 import functools
 import math
 from collections.abc import Callable, Iterable
-from typing import Any, Literal
+from typing import Any, Literal, cast
 
 import numpy as np
 
@@ -15,7 +15,7 @@ from .._inputs.conversion import ArrayInput, as_array
 from .._inputs.labels import Labels
 from .._inputs.options import MissingOption
 from .._kernels import sizes, trees
-from .._kernels.arrays import is_jax, lift
+from .._kernels.arrays import Array, is_jax, lift
 from .._kernels.lazy import Tracer, jax
 from .._methods.solve import METHODS, Method, without_blank_feature
 from .._methods.summarise import summarise
@@ -146,7 +146,7 @@ class RowSummary:
         spec = Spec(
             min_obs=np.array(min_obs, ndmin=axes),
             cutoff=np.array(cutoff, ndmin=axes),
-            ridge=penalty if self._features else np.ones((1,) * (axes + 1)),
+            ridge=penalty if self._features else cast(Array, np.ones((1,) * (axes + 1))),
             intercept=bool(intercept),
             keep=Keep.FIT if cov is None else Keep.COVARIANCE,
             weighted=self._weighted,

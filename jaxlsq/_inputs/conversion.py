@@ -85,7 +85,7 @@ def narrow(name: str, array: Array, dtype: np.dtype, row_axis: int | None) -> Ar
         cast = array.astype(dtype, copy=False)
         if array.size == 0 or np.can_cast(array.dtype, dtype):
             return cast
-        exact = np.where(np.isfinite(array), array, np.nan)
+        exact = np.where(np.isfinite(np.asarray(array)), array, np.nan)
         moved, tolerance = np.abs(cast - exact), np.finfo(dtype).eps ** 0.5
         if row_axis is None:
             ruined = moved > tolerance * np.abs(exact)

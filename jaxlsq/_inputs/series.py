@@ -153,7 +153,7 @@ def _duration(name: str, length: Any) -> np.timedelta64:
     if isinstance(length, str):
         match = re.fullmatch(r"(\d+) ?([a-z]+)", length.replace("D", "d").replace("W", "w"))
         if match and match[2] in UNITS:
-            return np.array(int(match[1]), f"m8[{UNITS[match[2]]}]")[()]
+            return np.array([int(match[1])], f"m8[{UNITS[match[2]]}]")[0]
     else:
         span = getattr(length, "to_timedelta64", lambda: np.timedelta64(length))()
         if np.datetime_data(span.dtype)[0] not in ("Y", "M", "generic"):

@@ -5,7 +5,7 @@ differentiated on JAX's. It never uses `+=` and the like, which would overwrite 
 """
 
 from collections.abc import Sequence
-from typing import Any, TypeVar
+from typing import TYPE_CHECKING, Any, TypeAlias, TypeVar
 
 import numpy as np
 
@@ -14,7 +14,13 @@ from .lazy import JaxArray, jnp, lax
 
 T = TypeVar("T")
 
-Array = np.ndarray | JaxArray
+# Public signatures name the two classes. Inner code is checked against what they share.
+NumpyOrJax: TypeAlias = np.ndarray | JaxArray
+
+if TYPE_CHECKING:
+    from .array_protocol import Array as Array
+else:
+    Array = NumpyOrJax
 
 
 # Asking whether a value is a `jax.Array` costs as much as a small operation, so these come first.
@@ -50,7 +56,9 @@ def barrier(a: Array) -> Array:
     return lax.optimization_barrier(a) if is_jax(a) else a
 
 
-def only(defined: Array | bool, values: Array | float, otherwise: Array | float = np.nan) -> Array:
+def only(
+    defined: Array | bool, values: Array | float, otherwise: Array | float | np.generic = np.nan
+) -> Array:
     """`values` where they are `defined`. Put on a formula's inputs, it keeps NaN from gradients."""
     if is_jax(defined, values, otherwise):
         return jnp.where(defined, values, otherwise)

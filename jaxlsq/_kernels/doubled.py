@@ -1,6 +1,6 @@
 """Arithmetic in twice the working precision, and exact scaling by powers of two."""
 
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, cast
 
 import numpy as np
 
@@ -40,7 +40,7 @@ class Doubled(NamedTuple):
         if is_jax(self.hi):
             zero = np.zeros((), self.hi.dtype)
             return lax.reduce(self, Doubled(zero, zero), Doubled.plus, (axis % self.hi.ndim,))
-        terms = Doubled(*(np.moveaxis(part, axis, 0) for part in self))
+        terms = Doubled(*(np.moveaxis(cast(np.ndarray, part), axis, 0) for part in self))
         while (half := len(terms.hi) // 2) > 0:
             pairs = terms.at(slice(half)).plus(terms.at(slice(half, 2 * half)))
             if len(terms.hi) % 2:
@@ -94,7 +94,7 @@ def exponent(magnitude: Array) -> Array:
 def times_power_of_two(value: Array, power: Array) -> Array:
     """`value * 2**power`, exact unless the result leaves the dtype's range."""
     if not is_jax(value, power) and np.size(power) == np.size(value):
-        return np.ldexp(value, power)
+        return np.ldexp(cast(np.ndarray, value), cast(np.ndarray, power))
     info = np.finfo(value.dtype)
     for part in (power >> 1, power - (power >> 1)):
         biased = _normal(part, info) + (info.maxexp - 1)

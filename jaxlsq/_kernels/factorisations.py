@@ -128,8 +128,10 @@ def _solve_upper(R: Array, B: Array) -> Array:
     if is_jax(R):
         return lax.linalg.triangular_solve(R, B, left_side=True, lower=False)
     # NumPy has no triangular solve, but its LU of an upper triangle neither pivots nor rounds.
-    regular = (abs(diagonal(R)) >= np.finfo(R.dtype).tiny).all(-1) & np.isfinite(R).all((-2, -1))
-    return choose(regular, np.linalg.solve(choose(regular, R, identity_like(R)), B), np.nan)
+    is_finite = np.isfinite(np.asarray(R)).all((-2, -1))
+    regular = (abs(diagonal(R)) >= np.finfo(R.dtype).tiny).all(-1) & is_finite
+    solution: np.ndarray = np.linalg.solve(choose(regular, R, identity_like(R)), B)
+    return choose(regular, solution, np.nan)
 
 
 @_lapack

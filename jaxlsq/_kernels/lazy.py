@@ -34,10 +34,13 @@ class _Class(type):
 
 if TYPE_CHECKING:
     import jax
-    import jax.numpy as jnp
     from jax import Array as JaxArray
-    from jax import ShapeDtypeStruct, lax
+    from jax import ShapeDtypeStruct
     from jax.core import Tracer
+
+    # Their signatures name concrete classes, and so would refuse the package's `Array` protocol.
+    jnp: Any
+    lax: Any
 else:
     jax, jnp, lax = map(_Module, ("jax", "jax.numpy", "jax.lax"))
     JaxArray, Tracer, ShapeDtypeStruct = (

@@ -26,6 +26,7 @@ def differentiable(value: T, model: Callable[[D], T], data: D) -> T:
     guarded = jax.checkpoint(held, prevent_cse=False)
 
     def push(primals: tuple[T, D], tangents: tuple[Any, Any]) -> tuple[T, T]:
+        structure: Any  # JAX ships no stub for this class
         leaves, structure = jax.tree.flatten(primals[1])
         moves = structure.flatten_up_to(tangents[1])
         zero = jax.custom_derivatives.SymbolicZero

@@ -46,6 +46,7 @@ class Design:
             w = sound.astype(X.dtype) if apart.weights is None else only(sound, apart.weights, 0)
         shift = None
         if (centre := solved.factor.centre) is not None:
+            assert solved.y_mean is not None
             shift = common_shift(centre.shift, X.shape[:-2])
             X, y = X - shift[..., None, :], y - only(~failed, solved.y_mean, 0)[..., None]
         if w is not None or not is_clean:
@@ -152,7 +153,8 @@ class GramDesign(Design):
     def centre(self, u: Array) -> Array:
         if self.shift is None:
             return u
-        return u - jnp.where(lift(np.arange(u.shape[-1]) == 0, u.ndim), self.mean(u)[..., None], 0)
+        is_first: np.ndarray = np.arange(u.shape[-1]) == 0
+        return u - jnp.where(lift(is_first, u.ndim), self.mean(u)[..., None], 0)
 
     def column_means(self) -> Array:
         return self.G[..., 0, 1:-1] / nonzero(self.total_weight())[..., None]

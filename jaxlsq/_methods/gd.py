@@ -96,10 +96,10 @@ class GradientDescent:
 
     def solve(self, run: Runner, keep: Keep) -> Solved:
         count = run.source.spec.intercept + run.source.features
-        if self.start is not None and len(self.start) not in (1, count):
+        if self.start is not None and np.size(self.start) not in (1, count):
             raise ValueError(
                 f"start must have one entry for each of the {count} parameters, any intercept "
-                f"first; got {len(self.start)}"
+                f"first; got {np.size(self.start)}"
             )
 
         def step(tile: Runner) -> Solved:

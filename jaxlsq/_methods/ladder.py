@@ -9,7 +9,7 @@ It is written once, for every source and both runners. Each named method is a wa
 
 import dataclasses
 import functools
-from typing import Any
+from typing import Any, Protocol
 
 import numpy as np
 
@@ -22,6 +22,7 @@ from .._sources.dense import Dense
 from .._stages import error, newton, normal, qr, refinement, wide
 from .._stages.error import Bounds, Goal
 from .._stages.rows import Origin
+from .._stages.scaling import Scaling
 from .._stages.solved import Solved, status_where
 from .._stages.spec import Keep, Spec
 from .._status import Status
@@ -30,6 +31,24 @@ from .targets import map_blocks, repair
 FIRST_RUNG = Work(1, sizes.TILE_BYTES, sums_only=True)
 SECOND_RUNG = Work(1, sizes.TILE_BYTES, sizes.SECOND_RUNG_SHARE)
 THIRD_RUNG = Work(4, sizes.REPAIR_BYTES, sizes.THIRD_RUNG_SHARE)
+
+
+class HasMoments(Protocol):
+    """What the first rung asks of a source. Only a `Dense` one can also reread its rows."""
+
+    @property
+    def spec(self) -> Spec: ...
+
+    def moments(self) -> tuple[Moments, Origin | None]: ...
+
+
+class HasTriangle(Protocol):
+    """What the third rung asks of a source."""
+
+    @property
+    def spec(self) -> Spec: ...
+
+    def triangle(self) -> tuple[Array, Scaling]: ...
 
 
 @dataclasses.dataclass(frozen=True)
@@ -103,11 +122,12 @@ class Ladder:
 
 
 def _first_rung(
-    source: Any, *, goal: Goal | None, keep: Keep, hands_on: bool
+    source: HasMoments, *, goal: Goal | None, keep: Keep, hands_on: bool
 ) -> tuple[Solved, Array, Bounds | None]:
     """The answer, the rung that it needs next, and if it `hands_on` all that the second needs."""
-    is_short = source.rereads and source.is_short
-    solved, bounds, needs = judged(*source.moments(), source.spec, goal=goal, is_short=is_short)
+    is_short = isinstance(source, Dense) and source.is_short
+    sums, origin = source.moments()
+    solved, bounds, needs = judged(sums, origin, source.spec, goal=goal, is_short=is_short)
     return (solved, needs, bounds) if hands_on else (solved.trimmed(keep), needs, None)
 
 
@@ -120,6 +140,7 @@ def judged(
         needs = xp.full(solved.status.shape, 3, np.int8)
     else:
         needs = error.judge(solved, bounds, spec, goal, is_short=is_short)
+    assert sums.nobs is not None
     too_few = spec.too_few(sums.nobs)[..., None]
     if sums.invalid is not None:
         invalid = (sums.invalid | spec.bad_ridge())[..., None]
@@ -153,14 +174,15 @@ def _second_rung(
     return solved.trimmed(keep), xp.where(stepping, left, needs)
 
 
-def _third_rung(source: Any, *, ladder: Ladder, keep: Keep) -> Solved:
+def _third_rung(source: HasTriangle, *, ladder: Ladder, keep: Keep) -> Solved:
     (T, scaling), spec = source.triangle(), source.spec
     solved, total = qr.solve_triangle(T, scaling, spec, always_svd=ladder.always_svd)
-    if ladder.slack is not None and source.rereads:
+    if ladder.slack is not None and isinstance(source, Dense):
         gradient_at = functools.partial(source.exact_gradient, scaling)
         solved = refinement.refine(gradient_at, solved, total, scaling, spec, ladder.slack)
     solved = scaling.unscale(solved)
-    if ladder.goal is Goal.PROMISE and source.is_wide and spec.ridge is not None:
+    is_promised = ladder.goal is Goal.PROMISE and spec.ridge is not None
+    if is_promised and isinstance(source, Dense) and source.is_wide:
         solved = wide.with_narrow_root(solved, source.rows, spec)
     return solved.trimmed(keep)
 

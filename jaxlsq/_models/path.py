@@ -127,7 +127,10 @@ def _by_cholesky(source: Dense) -> tuple[Path, Array]:
     constants = factor.centre, solved.y_mean, basis, c, _shrinkage(ratio), least_free
     press, rss, cancelled = source.merged(_errors, add_up, *constants, block=sizes.PRODUCT_ROWS)
     doubtful = (cancelled > 0) | ~(s[..., -1] <= limit * s[..., 0])
-    means = factor.centre and Origin(factor.centre.shift + factor.centre.offset, solved.y_mean)
+    means = None
+    if factor.centre is not None:
+        assert solved.y_mean is not None
+        means = Origin(factor.centre.shift + factor.centre.offset, solved.y_mean)
     path = _assemble(_Spectrum(s, basis, c, means, factor.nobs), penalties, ratio, press, rss)
     return path, xp.broadcast_to(doubtful[..., None], rss.shape)
 

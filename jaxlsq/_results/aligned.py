@@ -2,14 +2,14 @@
 
 import dataclasses
 import numbers
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 
 from .._inputs.conversion import ArrayInput, LabelInput, RowsInput
 from .._inputs.keys import encode, locate, sort_rows
 from .._kernels import trees
-from .._kernels.arrays import Array, lift, namespace, only
+from .._kernels.arrays import Array, NumpyOrJax, lift, namespace, only
 from .._kernels.lazy import JaxArray, Tracer, jax
 from .._runners.compiling import portable
 from .._stages.solved import Solved
@@ -48,22 +48,27 @@ class GroupFit(_Aligned):
     Otherwise they take every row by every group, as for any batch.
     """
 
-    def predict(self, X: RowsInput, *, groups: LabelInput | None = None) -> Array:
+    def predict(self, X: RowsInput, *, groups: LabelInput | None = None) -> NumpyOrJax:
         """Fitted values `[m]` or `[m, k]`, each by the fit of its row's group."""
         rows = new_rows.read_design(self.solved, self.about, X)
         if (index := self._index(X, groups, rows)) is None:
             return super().predict(rows)
-        return _predict(self.solved, index, rows, several=self.about.several_targets)
+        return cast(
+            NumpyOrJax, _predict(self.solved, index, rows, several=self.about.several_targets)
+        )
 
     def residuals(
         self, X: RowsInput, y: ArrayInput | None = None, *, groups: LabelInput | None = None
-    ) -> Array:
+    ) -> NumpyOrJax:
         """`y − predict(X, groups=groups)`."""
         rows, targets = new_rows.read_data(self.solved, self.about, X, y)
         index = self._index(X, groups, targets if X is None else rows)
         if index is None:
             return super().residuals(rows, targets)
-        return _residuals(self.solved, index, rows, targets, several=self.about.several_targets)
+        return cast(
+            NumpyOrJax,
+            _residuals(self.solved, index, rows, targets, several=self.about.several_targets),
+        )
 
     def predict_interval(
         self,
@@ -73,12 +78,12 @@ class GroupFit(_Aligned):
         kind: IntervalKind = "prediction",
         weights: ArrayInput = 1.0,
         groups: LabelInput | None = None,
-    ) -> Array:
+    ) -> NumpyOrJax:
         """`Fit.predict_interval`, for each row by the fit of its group."""
         rows = new_rows.read_design(self.solved, self.about, X)
         if (index := self._index(X, groups, rows)) is None:
             return super().predict_interval(rows, level, kind=kind, weights=weights)
-        return self._limits(rows, index, level, kind, weights)
+        return cast(NumpyOrJax, self._limits(rows, index, level, kind, weights))
 
     def _index(self, X: Any, groups: Any, rows: Array) -> Array | None:
         """The problem of each row, or −1; None if every row goes with every problem."""
@@ -108,17 +113,22 @@ class RollingFit(_Aligned):
     none. With `lag=1` no row is predicted by a fit that has seen it.
     """
 
-    def predict(self, X: RowsInput, *, lag: int = 0) -> Array:
+    def predict(self, X: RowsInput, *, lag: int = 0) -> NumpyOrJax:
         """Fitted values `[..., n]` or `[..., n, k]` at the n rows of the series."""
         rows = new_rows.read_design(self.solved, self.about, X)
         index = self._index(lag, None if X is None else rows)
-        return _predict(self.solved, index, rows, several=self.about.several_targets)
+        return cast(
+            NumpyOrJax, _predict(self.solved, index, rows, several=self.about.several_targets)
+        )
 
-    def residuals(self, X: RowsInput, y: ArrayInput | None = None, *, lag: int = 0) -> Array:
+    def residuals(self, X: RowsInput, y: ArrayInput | None = None, *, lag: int = 0) -> NumpyOrJax:
         """`y − predict(X, lag=lag)`."""
         rows, targets = new_rows.read_data(self.solved, self.about, X, y)
         index = self._index(lag, rows)
-        return _residuals(self.solved, index, rows, targets, several=self.about.several_targets)
+        return cast(
+            NumpyOrJax,
+            _residuals(self.solved, index, rows, targets, several=self.about.several_targets),
+        )
 
     def predict_interval(
         self,
@@ -128,11 +138,11 @@ class RollingFit(_Aligned):
         kind: IntervalKind = "prediction",
         weights: ArrayInput = 1.0,
         lag: int = 0,
-    ) -> Array:
+    ) -> NumpyOrJax:
         """`Fit.predict_interval`, for each row by the entry `lag` before it."""
         rows = new_rows.read_design(self.solved, self.about, X)
         index = self._index(lag, None if X is None else rows)
-        return self._limits(rows, index, level, kind, weights)
+        return cast(NumpyOrJax, self._limits(rows, index, level, kind, weights))
 
     def _index(self, lag: int, rows: Array | None) -> np.ndarray:
         """The problem of each row, or −1."""

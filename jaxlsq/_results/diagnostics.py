@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 
 from .._kernels import trees
-from .._kernels.arrays import Array
+from .._kernels.arrays import NumpyOrJax
 from .._kernels.trees import static
 from .._statistics.influence import ByRow
 from .about import About, swap_targets
@@ -36,14 +36,14 @@ class Diagnostics:
         serial_correlation: Breusch and Godfrey's test, which adds lagged residuals.
     """
 
-    fitted: Array
-    residuals: Array
-    leverage: Array
-    standardised: Array
-    studentised: Array
-    cooks_distance: Array
-    vif: Array
-    durbin_watson: Array
+    fitted: NumpyOrJax
+    residuals: NumpyOrJax
+    leverage: NumpyOrJax
+    standardised: NumpyOrJax
+    studentised: NumpyOrJax
+    cooks_distance: NumpyOrJax
+    vif: NumpyOrJax
+    durbin_watson: NumpyOrJax
     curvature: FTest
     heteroscedasticity: FTest
     serial_correlation: FTest

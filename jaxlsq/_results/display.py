@@ -24,7 +24,7 @@ def show(field: str, values: Array) -> str:
 def show_status(status: Array) -> str:
     """The name of one status, or the count of each in a batch."""
     if np.ndim(status) == 0:
-        return f"status={Status(int(status)).name}"
+        return f"status={Status(int(np.asarray(status))).name}"
     counts = np.bincount(np.asarray(status).ravel(), minlength=len(Status))
     kinds = ", ".join(f"{kind.name}: {counts[kind]}" for kind in Status if counts[kind])
     return f"status={{{kinds}}}"

@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from .._kernels.arrays import Array
+from .._kernels.arrays import Array, NumpyOrJax
 from .._kernels.lazy import ShapeDtypeStruct, jax
 from .._runners.buffers import writable
 from .._runners.compiling import portable
@@ -14,14 +14,14 @@ from .._stages.solved import Solved
 from .about import swap_targets
 
 
-def stored(array: Any) -> Array:
+def stored(array: Any) -> NumpyOrJax:
     """An array that a result holds, as users get it: from NumPy, writable or else a scalar."""
     if type(array) is not np.ndarray:
         return array
     return writable(array) if array.ndim else array[()]
 
 
-def stored_by_target(array: Array, several_targets: bool) -> Array:
+def stored_by_target(array: Array, several_targets: bool) -> NumpyOrJax:
     """`stored`, with any axis of targets moved last."""
     if not several_targets:
         return stored(array)
@@ -30,12 +30,14 @@ def stored_by_target(array: Array, several_targets: bool) -> Array:
     return _call(_transposed, array)
 
 
-def evaluate(statistic: Callable[[Solved], Array], solved: Solved, swap: bool = False) -> Array:
+def evaluate(
+    statistic: Callable[[Solved], Array], solved: Solved, swap: bool = False
+) -> NumpyOrJax:
     """`statistic(solved)`. With `swap`, its last two axes change places."""
     return stored(_call(_evaluate, solved, statistic=statistic, swap=swap))
 
 
-def _call(function: Callable[..., Array], tree: Any, **static: Any) -> Array:
+def _call(function: Callable[..., Any], tree: Any, **static: Any) -> NumpyOrJax:
     """The result of `jax.eval_shape` holds only shapes, and so do its properties."""
     if isinstance(tree.status if isinstance(tree, Solved) else tree, ShapeDtypeStruct):
         return jax.eval_shape(functools.partial(function, **static), tree)

@@ -2,13 +2,13 @@
 
 import dataclasses
 from collections.abc import Iterator
-from typing import Any, ClassVar, Self
+from typing import Any, ClassVar, Self, cast
 
 import numpy as np
 
 from .._inputs.conversion import ArrayInput, RowsInput
 from .._kernels import trees
-from .._kernels.arrays import Array
+from .._kernels.arrays import Array, NumpyOrJax
 from .._kernels.lazy import Tracer
 from .._runners.compiling import portable
 from .._stages.solved import Solved
@@ -92,113 +92,113 @@ class Fit(Solution):
     # Estimates
 
     @property
-    def intercept(self) -> Array:
+    def intercept(self) -> NumpyOrJax:
         """0 if there is none."""
         if self.solved.intercept is not None:
             return stored(self.solved.intercept)
         return evaluate(inference.intercept, self.solved)
 
     @property
-    def params(self) -> Array:
+    def params(self) -> NumpyOrJax:
         """The intercept, if there is one, then `coef`."""
         return evaluate(inference.parameters, self.solved, self.about.several_targets)
 
     @property
-    def stderr(self) -> Array:
+    def stderr(self) -> NumpyOrJax:
         """The standard errors of `params`."""
         return evaluate(inference.stderr, self._with_covariance(), self.about.several_targets)
 
     @property
-    def tvalues(self) -> Array:
+    def tvalues(self) -> NumpyOrJax:
         """`params / stderr`."""
         return evaluate(inference.tvalues, self._with_covariance(), self.about.several_targets)
 
     @property
-    def pvalues(self) -> Array:
+    def pvalues(self) -> NumpyOrJax:
         """Two-sided p-values of `tvalues`, from Student's t."""
         return evaluate(inference.pvalues, self._with_covariance(), self.about.several_targets)
 
     @property
-    def log_pvalues(self) -> Array:
+    def log_pvalues(self) -> NumpyOrJax:
         """The natural logarithms of `pvalues`, which stay finite where those underflow."""
         return evaluate(inference.log_pvalues, self._with_covariance(), self.about.several_targets)
 
     @property
-    def adjusted_pvalues(self) -> Array:
+    def adjusted_pvalues(self) -> NumpyOrJax:
         """`pvalues`, adjusted for false discoveries across problems and targets, by parameter."""
         axes = list(range(self.solved.coef.ndim))
         del axes[-1 - self.about.several_targets]
         return adjust_pvalues(self.pvalues, tuple(axes))
 
     @property
-    def covariance(self) -> Array:
+    def covariance(self) -> NumpyOrJax:
         """The covariance matrix of `params`: `[..., P, P]`, or `[..., k, P, P]`."""
         return evaluate(inference.covariance, self._with_covariance())
 
-    def conf_int(self, level: float = 0.95) -> Array:
+    def conf_int(self, level: float = 0.95) -> NumpyOrJax:
         """Confidence intervals, shaped like `params` with a last axis of lower and upper limits."""
         solved, several = self._with_covariance(), self.about.several_targets
-        return _conf_int(solved, level=check_level(level), several=several)
+        return cast(NumpyOrJax, _conf_int(solved, level=check_level(level), several=several))
 
     # The model as a whole
 
     @property
-    def nobs(self) -> Array:
+    def nobs(self) -> NumpyOrJax:
         """The number of rows that counted."""
         return evaluate(inference.nobs, self.solved)
 
     @property
-    def rss(self) -> Array:
+    def rss(self) -> NumpyOrJax:
         """The weighted residual sum of squares, without the penalty."""
         return stored(self.solved.rss)
 
     @property
-    def df_resid(self) -> Array:
+    def df_resid(self) -> NumpyOrJax:
         """`nobs − rank`; under ridge, `nobs` less the trace of the hat matrix."""
         return evaluate(inference.df_resid, self.solved)
 
     @property
-    def df_model(self) -> Array:
+    def df_model(self) -> NumpyOrJax:
         """`rank` without the intercept; under ridge, the effective number of coefficients."""
         return evaluate(inference.df_model, self.solved)
 
     @property
-    def sigma(self) -> Array:
+    def sigma(self) -> NumpyOrJax:
         """The residual standard deviation, `√(rss / df_resid)`: that of a row of weight 1."""
         return evaluate(inference.sigma, self.solved)
 
     @property
-    def r2(self) -> Array:
+    def r2(self) -> NumpyOrJax:
         """R², uncentred if there is no intercept; NaN for a constant target."""
         return evaluate(inference.r2, self.solved)
 
     @property
-    def adjusted_r2(self) -> Array:
+    def adjusted_r2(self) -> NumpyOrJax:
         """R², with both sums of squares divided by their degrees of freedom."""
         return evaluate(inference.adjusted_r2, self.solved)
 
     @property
-    def fvalue(self) -> Array:
+    def fvalue(self) -> NumpyOrJax:
         """F for the hypothesis that every coefficient but the intercept is zero."""
         return self.test().statistic
 
     @property
-    def f_pvalue(self) -> Array:
+    def f_pvalue(self) -> NumpyOrJax:
         """The p-value of `fvalue`."""
         return self.test().pvalue
 
     @property
-    def log_likelihood(self) -> Array:
+    def log_likelihood(self) -> NumpyOrJax:
         """The Gaussian log-likelihood, with the variance at its most likely value."""
         return evaluate(inference.log_likelihood, self._with_covariance())
 
     @property
-    def aic(self) -> Array:
+    def aic(self) -> NumpyOrJax:
         """`2·rank − 2·log_likelihood`."""
         return evaluate(inference.aic, self._with_covariance())
 
     @property
-    def bic(self) -> Array:
+    def bic(self) -> NumpyOrJax:
         """`log(nobs)·rank − 2·log_likelihood`."""
         return evaluate(inference.bic, self._with_covariance())
 
@@ -220,14 +220,16 @@ class Fit(Solution):
 
     # New rows
 
-    def predict(self, X: RowsInput) -> Array:
+    def predict(self, X: RowsInput) -> NumpyOrJax:
         """Fitted values `[..., m]` or `[..., m, k]` at the rows of `X` `[..., m, p]`.
 
         Leading axes broadcast against the batch. A 1-D `X` is one feature. A frame's columns are
         matched by name if the fit has names.
         """
         rows = new_rows.read_design(self.solved, self.about, X)
-        return new_rows.predict(self.solved, rows, several=self.about.several_targets)
+        return cast(
+            NumpyOrJax, new_rows.predict(self.solved, rows, several=self.about.several_targets)
+        )
 
     def predict_interval(
         self,
@@ -236,7 +238,7 @@ class Fit(Solution):
         *,
         kind: new_rows.IntervalKind = "prediction",
         weights: ArrayInput = 1.0,
-    ) -> Array:
+    ) -> NumpyOrJax:
         """Intervals with the shape of `predict(X)`, and a last axis of lower and upper limits.
 
         Args:
@@ -248,15 +250,21 @@ class Fit(Solution):
         rows = new_rows.read_design(self.solved, self.about, X)
         precision = new_rows.read_precision(kind, weights, rows.shape[-2])
         solved, several = self._with_covariance(), self.about.several_targets
-        return new_rows.limits(solved, rows, precision, level=check_level(level), several=several)
+        return cast(
+            NumpyOrJax,
+            new_rows.limits(solved, rows, precision, level=check_level(level), several=several),
+        )
 
-    def residuals(self, X: RowsInput, y: ArrayInput | None = None) -> Array:
+    def residuals(self, X: RowsInput, y: ArrayInput | None = None) -> NumpyOrJax:
         """`y − predict(X)`, unweighted; NaN where a row is missing.
 
         After `ols`, pass just the frame.
         """
         rows, targets = new_rows.read_data(self.solved, self.about, X, y)
-        return new_rows.residuals(self.solved, rows, targets, several=self.about.several_targets)
+        return cast(
+            NumpyOrJax,
+            new_rows.residuals(self.solved, rows, targets, several=self.about.several_targets),
+        )
 
     # Reports
 

@@ -8,13 +8,13 @@ the pickle, inside the user's own objects too.
 import pickle
 from collections.abc import Callable
 from types import SimpleNamespace
-from typing import Any, ClassVar, NamedTuple
+from typing import Any, ClassVar, NamedTuple, cast
 
 import numpy as np
 
 from .._inputs.labels import FormulaState
 from .._kernels import trees
-from .._kernels.arrays import is_jax
+from .._kernels.arrays import NumpyOrJax, is_jax
 from .._stages.solved import Centre, Factor, Solved, Spread
 from .._stages.triangles import Triangle
 from . import state
@@ -93,7 +93,7 @@ def _robust_fit(old: Any) -> RobustFit:
     # The stored residual was not the true one, but whatever made sigma equal the scale.
     solved = _solved(old)._replace(residual=np.sqrt(old.rss), scale=old.scale)
     weights = swap_targets(old.weights, old._several_targets)
-    return RobustFit(solved, _about(old), old._rows, weights, old.steps)
+    return RobustFit(solved, _about(old), old._rows, weights, cast(NumpyOrJax, old.steps))
 
 
 def _f_test(old: Any) -> FTest:

@@ -3,14 +3,14 @@
 import dataclasses
 import numbers
 from collections.abc import Mapping, Sequence
-from typing import Any, TypeAlias
+from typing import Any, TypeAlias, cast
 
 import numpy as np
 
 from .._inputs.conversion import ArrayInput, as_array
 from .._inputs.messages import listing
 from .._kernels import trees
-from .._kernels.arrays import Array, is_jax, namespace
+from .._kernels.arrays import Array, NumpyOrJax, is_jax, namespace
 from .._kernels.lazy import JaxArray
 from .._kernels.trees import static
 from .._runners.compiling import portable
@@ -36,24 +36,24 @@ class FTest:
         df_denom: The denominator's degrees of freedom.
     """
 
-    statistic: Array
-    df_num: Array
-    df_denom: Array
+    statistic: NumpyOrJax
+    df_num: NumpyOrJax
+    df_denom: NumpyOrJax
     most_restrictions: int = static()  # bounds df_num
     about: About = static()  # noqa: RUF009
 
     @property
-    def log_pvalue(self) -> Array:
+    def log_pvalue(self) -> NumpyOrJax:
         """The natural logarithm of `pvalue`, which stays finite where that underflows."""
         most = max(self.most_restrictions, 1)
-        return log_f_tail(self.statistic, self.df_num, self.df_denom, most=most)
+        return cast(NumpyOrJax, log_f_tail(self.statistic, self.df_num, self.df_denom, most=most))
 
     @property
-    def pvalue(self) -> Array:
-        return probability(self.log_pvalue)
+    def pvalue(self) -> NumpyOrJax:
+        return cast(NumpyOrJax, probability(self.log_pvalue))
 
     @property
-    def adjusted_pvalue(self) -> Array:
+    def adjusted_pvalue(self) -> NumpyOrJax:
         """`pvalue`, adjusted for false discoveries across all problems and targets."""
         return adjust_pvalues(self.pvalue)
 
@@ -82,7 +82,10 @@ def f_test(solved: Solved, about: About, hypothesis: Hypothesis | None, value: A
     count = contrasts.size // len(names)
     if values.shape not in ((), (count,)):
         raise ValueError(f"value must be a scalar or have shape {(count,)}, got {values.shape}")
-    return FTest(*_contrast_f(solved, contrasts, values), count, about)
+    statistic, df_num, df_denom = (
+        cast(NumpyOrJax, a) for a in _contrast_f(solved, contrasts, values)
+    )
+    return FTest(statistic, df_num, df_denom, count, about)
 
 
 _overall_f = portable(wald.overall_f)
@@ -106,7 +109,8 @@ def _read_contrasts(
         items = list(hypothesis)
         if items and all(isinstance(item, str) for item in items):
             columns = [j for item in items for j in positions(item, names, terms)]
-            return np.eye(len(names))[columns]
+            identity: np.ndarray = np.eye(len(names))
+            return identity[columns]
     matrix = as_array("hypothesis", hypothesis)
     if matrix.ndim not in (1, 2) or matrix.shape[-1] != len(names) or not matrix.size:
         raise ValueError(
@@ -138,7 +142,7 @@ def check_level(level: object) -> float:
     return float(level)
 
 
-def adjust_pvalues(pvalues: ArrayInput, axis: int | tuple[int, ...] | None = None) -> Array:
+def adjust_pvalues(pvalues: ArrayInput, axis: int | tuple[int, ...] | None = None) -> NumpyOrJax:
     """Benjamini and Hochberg's adjusted p-values. NaN stays NaN, and does not count as a test.
 
     Calling those under q discoveries keeps the expected share of false ones under q.
@@ -155,4 +159,4 @@ def adjust_pvalues(pvalues: ArrayInput, axis: int | tuple[int, ...] | None = Non
     if not is_jax(p) and ((p < 0) | (p > 1)).any():
         raise ValueError("pvalues must lie between 0 and 1, or be NaN")
     axes = np.lib.array_utils.normalize_axis_tuple(range(p.ndim) if axis is None else axis, p.ndim)
-    return benjamini_hochberg(p, axes=axes)
+    return cast(NumpyOrJax, benjamini_hochberg(p, axes=axes))

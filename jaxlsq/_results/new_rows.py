@@ -23,7 +23,8 @@ IntervalKind = Literal["prediction", "confidence"]
 def read_design(solved: Solved, about: About, X: RowsInput) -> Array:
     """New rows as an array `[..., m, p]`: a frame by its formula, or by its columns' names."""
     p = solved.coef.shape[-1]
-    rows = np.zeros((1, 0), bool) if X is None else _features(about, X)
+    nothing: np.ndarray = np.zeros((1, 0), bool)
+    rows = nothing if X is None else _features(about, X)
     given, rows = rows.shape, _as_column(rows) if rows.ndim == 1 else rows
     if rows.shape[-1:] != (p,):
         raise ValueError(

@@ -108,7 +108,7 @@ def _of_one(solved: Solved, about: About, notes: list[str], level: float) -> Rep
         lines.insert(0, "Significance: " + ", ".join(f"{s} under {p}" for p, s in STARS.items()))
 
     notes = [] if solved.failed else [*notes, *_on_one(solved, about)]
-    if (status := Status(int(solved.status))) > Status.RANK_DEFICIENT:
+    if (status := Status(int(np.asarray(solved.status)))) > Status.RANK_DEFICIENT:
         cures = advice(solved.has_intercept, solved.trace, has_method=not _is_robust(solved))
         notes.insert(0, f"The status is {status.name}: {cures[status]}.")
     title = f"{_heading(solved, about)}, {_count(solved.factor.nobs, 'row')}"
@@ -144,7 +144,7 @@ def _on_model(solved: Solved, about: About) -> Iterator[str]:
     if df > 0:
         sigma = _number(inference.sigma(solved))
         yield f"Residual standard error: {sigma} on {_count(df, 'degree')} of freedom"
-    if math.isfinite(r2):
+    if np.isfinite(np.asarray(r2)):
         adjusted = f", adjusted: {inference.adjusted_r2(solved):.4f}" if df > 0 else ""
         yield f"R-squared{'' if solved.has_intercept else ' (uncentred)'}: {r2:.4f}{adjusted}"
     if about.cov is None:
@@ -154,7 +154,7 @@ def _on_model(solved: Solved, about: About) -> Iterator[str]:
             f"F statistic: {_number(test.statistic)} on {test.df_num:.0f} and {test.df_denom:.0f} "
             f"degrees of freedom, p-value: {_pvalue(test.log_pvalue)}"
         )
-    if math.isfinite(aic := inference.aic(solved)):
+    if np.isfinite(np.asarray(aic := inference.aic(solved))):
         likelihood, bic = inference.log_likelihood(solved), inference.bic(solved)
         yield f"Log-likelihood: {likelihood:.2f}, AIC: {aic:.2f}, BIC: {bic:.2f}"
 
@@ -200,7 +200,7 @@ def _on_one(solved: Solved, about: About) -> Iterator[str]:
         )
     if inference.df_resid(solved) == 0:
         yield "No residual degrees of freedom are left, so there are no standard errors."
-    elif math.isnan(solved.unexplained):
+    elif np.isnan(np.asarray(solved.unexplained)):
         yield "The target is constant."
     elif solved.unexplained <= (EXACT_FIT * np.finfo(solved.coef.dtype).eps) ** 2:
         yield "The fit is exact up to rounding, so standard errors and tests mean little."

@@ -4,7 +4,7 @@ import dataclasses
 from typing import Any
 
 from .._kernels import trees
-from .._kernels.arrays import Array
+from .._kernels.arrays import NumpyOrJax
 from .._kernels.trees import static
 from .display import as_call, is_concrete, show, show_status
 from .fit import Fit
@@ -33,17 +33,17 @@ class RidgePath:
     """
 
     fit: Fit
-    penalty: Array
-    penalties: Array
-    loo: Array
-    gcv: Array
-    df: Array
-    intercepts: Array
-    coefs: Array
+    penalty: NumpyOrJax
+    penalties: NumpyOrJax
+    loo: NumpyOrJax
+    gcv: NumpyOrJax
+    df: NumpyOrJax
+    intercepts: NumpyOrJax
+    coefs: NumpyOrJax
     criterion: str = static()
 
     @property
-    def status(self) -> Array:
+    def status(self) -> NumpyOrJax:
         """That of `fit`."""
         return self.fit.status
 

@@ -4,7 +4,7 @@ import dataclasses
 from typing import ClassVar
 
 from .._kernels import trees
-from .._kernels.arrays import Array
+from .._kernels.arrays import Array, NumpyOrJax
 from .evaluation import stored, stored_by_target
 from .fit import Fit
 
@@ -19,12 +19,12 @@ class RobustFit(Fit):
     """
 
     row_weights: Array  # [..., n], after any axis of targets
-    steps: Array
+    steps: NumpyOrJax
 
     _SHOWN: ClassVar[tuple[str, ...]] = ("intercept", "coef", "scale", "nobs", "steps")
 
     @property
-    def scale(self) -> Array:
+    def scale(self) -> NumpyOrJax:
         """The median size of the residuals over that of a standard normal error.
 
         It is 0 if more than half the rows are fitted exactly. `sigma` is the same.
@@ -32,7 +32,7 @@ class RobustFit(Fit):
         return stored(self.solved.scale)
 
     @property
-    def weights(self) -> Array:
+    def weights(self) -> NumpyOrJax:
         """`[..., n]` or `[..., n, k]`: what the loss gave each row, from 0 to 1.
 
         That is apart from any weight that the row came with. A dropped row has 0.

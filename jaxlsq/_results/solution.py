@@ -6,7 +6,7 @@ from typing import ClassVar
 import numpy as np
 
 from .._kernels import trees
-from .._kernels.arrays import Array
+from .._kernels.arrays import NumpyOrJax
 from .._stages.solved import Solved, Trace
 from .._statistics import inference
 from .about import About
@@ -28,22 +28,22 @@ class Solution:
     _SHOWN: ClassVar[tuple[str, ...]] = ("coef", "rank", "cond")
 
     @property
-    def coef(self) -> Array:
+    def coef(self) -> NumpyOrJax:
         """`[..., p]`, or `[..., p, k]` for several targets."""
         return stored_by_target(self.solved.coef, self.about.several_targets)
 
     @property
-    def status(self) -> Array:
+    def status(self) -> NumpyOrJax:
         """A `Status` code for each problem: `[...]`, or `[..., k]` for several targets."""
         return stored(self.solved.status)
 
     @property
-    def rank(self) -> Array:
+    def rank(self) -> NumpyOrJax:
         """Shaped like `status`. It counts any intercept, and is −1 if the method has no factor."""
         return evaluate(inference.rank, self.solved)
 
     @property
-    def cond(self) -> Array:
+    def cond(self) -> NumpyOrJax:
         """The estimated condition number of the columns at unit length, shaped like `status`.
 
         It is infinite below full rank, and NaN if the method has no factor.
@@ -51,7 +51,7 @@ class Solution:
         return evaluate(inference.cond, self.solved)
 
     @property
-    def rung(self) -> Array:
+    def rung(self) -> NumpyOrJax:
         """Which rung of the ladder gave each answer, shaped like `status`.
 
         1 is the normal equations, 2 their correction from true residuals, and 3 QR or the SVD. An

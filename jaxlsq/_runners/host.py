@@ -72,7 +72,7 @@ class Host(NamedTuple):
         if not large:
             results = step(Host(self.source), *given)
         else:
-            with at_once(jax.config.jax_default_device):
+            with at_once(_default_device()):
                 run = Host(self.source, True, work)
                 results = run.read(step(run, *given))
         return spread(results, self.source.batch) if self.source.batch else results
@@ -93,10 +93,13 @@ class Host(NamedTuple):
         if not any(piece.compiles for piece in pieces):
             in_threads(visit, pieces, columns=self.source.features)
         else:
-            in_threads(
-                visit, pieces, within=functools.partial(at_once, jax.config.jax_default_device)
-            )
+            in_threads(visit, pieces, within=functools.partial(at_once, _default_device()))
         return out.whole()
+
+
+def _default_device() -> Any:
+    config: Any = jax.config  # Before JAX 0.12, its options are not declared.
+    return config.jax_default_device
 
 
 def _looped(source: Any, *given: Any, stage: Callable[..., T], work: Work, **static: Any) -> T:

@@ -43,7 +43,7 @@ def merge_rows(
     def on_host(firsts: np.ndarray) -> T:
         if len(firsts) > most:
             return merge(_stack(list(map(on_host, np.array_split(firsts, 2)))))
-        return merge(_stack(in_threads(visit, firsts, columns=p)))
+        return merge(_stack(in_threads(visit, list(firsts), columns=p)))
 
     if len(firsts) == 1:
         return visit(firsts[0])

@@ -1,6 +1,7 @@
 """Take some problems from arrays that lead with a batch's axes, each of its length or 1."""
 
 import math
+from collections.abc import Callable
 from typing import TypeVar
 
 import numpy as np
@@ -30,7 +31,8 @@ def spread(tree: T, batch: tuple[int, ...]) -> T:
 
 def pick(tree: T, batch: tuple[int, ...], selection: Selection) -> T:
     """The selected problems, on one axis. What all the problems share keeps a length of 1."""
-    take = _pick_traced if isinstance(selection, Span) or is_jax(selection) else _pick_host
+    is_traced = isinstance(selection, Span) or is_jax(selection)
+    take: Callable[..., Array] = _pick_traced if is_traced else _pick_host
 
     def pick_leaf(leaf: Array) -> Array:
         is_shared = math.prod(leaf.shape[: len(batch)]) == 1
@@ -39,7 +41,7 @@ def pick(tree: T, batch: tuple[int, ...], selection: Selection) -> T:
     return trees.map(pick_leaf, tree)
 
 
-def _pick_traced(leaf: Array, batch: tuple[int, ...], selection: Selection) -> Array:
+def _pick_traced(leaf: Array, batch: tuple[int, ...], selection: Span | Array) -> Array:
     own, flat = leaf.shape[: len(batch)], jnp.asarray(flatten(leaf, batch))
     if isinstance(selection, Span):
         if own == batch:
@@ -50,7 +52,7 @@ def _pick_traced(leaf: Array, batch: tuple[int, ...], selection: Selection) -> A
     return flat.at[selection].get(mode="promise_in_bounds", wrap_negative_indices=False)
 
 
-def _pick_host(leaf: Array, batch: tuple[int, ...], selection: Selection) -> Array:
+def _pick_host(leaf: np.ndarray, batch: tuple[int, ...], selection: slice | np.ndarray) -> Array:
     own = leaf.shape[: len(batch)]
     # Otherwise flattening would copy the whole array.
     if own == batch and (max(batch) == math.prod(batch) or leaf.flags.c_contiguous):

@@ -6,7 +6,7 @@ from typing import Any, NamedTuple, TypeVar
 
 from .._kernels import sizes, trees
 from .._kernels.arrays import Array, choose
-from .._kernels.lazy import jax, jnp, lax
+from .._kernels.lazy import JaxArray, jax, jnp, lax
 from .picking import flatten, pick, spread
 from .runner import Span, Step, TracedSource, Work
 
@@ -49,7 +49,7 @@ class Traced(NamedTuple):
         def store(results: T, number: Array) -> tuple[T, None]:
             start = jnp.minimum(number * size, count - size)
 
-            def put(whole: Array, part: Array) -> Array:
+            def put(whole: JaxArray, part: Array) -> Array:
                 return lax.dynamic_update_slice_in_dim(whole, part, start, 0)
 
             return trees.map(put, results, visit(start)), None
@@ -93,7 +93,7 @@ def update(function: Callable[[Array], T], state: T, flags: Array, size: int) ->
         # A short last tile repeats an entry, and writes the same result again.
         index = queue[jnp.minimum(done + jnp.arange(size, dtype=jnp.int32), total - 1)]
 
-        def put(whole: Array, part: Array) -> Array:
+        def put(whole: JaxArray, part: Array) -> Array:
             return whole.at[index].set(part, mode="promise_in_bounds", wrap_negative_indices=False)
 
         return done + size, trees.map(put, state, spread(function(index), (size,)))

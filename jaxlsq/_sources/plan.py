@@ -90,7 +90,8 @@ def plan(
     size = scans * width * sizes.LANE
     counts[-1] += size - total
 
-    enter, begins = np.full(size, -1, np.int32), np.zeros(size, bool)
+    enter = np.full(size, -1, np.int32)
+    begins: np.ndarray = np.zeros(size, bool)
     enter[step_of_row] = np.arange(n, dtype=np.int32)
     begins[step_of_row[first]] = begins[total:] = True
     lengths = np.diff(step_of_row[first], append=size)

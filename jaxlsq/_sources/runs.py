@@ -12,7 +12,7 @@ import numpy as np
 
 from .._kernels import sizes, trees
 from .._runners.buffers import Buffers
-from .._runners.host import cut, padded_rows
+from .._runners.host import Cut, cut, padded_rows
 from .._runners.picking import pick
 from .._runners.runner import Piece, Work
 from .._stages.rows import Rows
@@ -67,7 +67,7 @@ class Runs(NamedTuple):
         X, Y = (np.broadcast_to(a[0], (rows, a.shape[1])) for a in (self.table.X, self.table.Y))
         return Dense(Rows(X, Y, None, self.table.dtype), trees.map(lambda a: a[0], self.spec))
 
-    def _load(self, tile: Piece, height: int, buffers: Buffers) -> Dense:
+    def _load(self, tile: Cut, height: int, buffers: Buffers) -> Dense:
         last = self.stop[tile.picked, None] - 1
         position = self.start[tile.picked, None] + np.arange(height)
         present = position <= last
@@ -92,7 +92,9 @@ class Runs(NamedTuple):
         )
         if rows.clusters is not None and max(rows.cluster_bounds) > height:
             bounds = (height,) * len(rows.cluster_bounds)
-            rows = rows.replace(clusters=_renumber(rows.clusters), cluster_bounds=bounds)
+            rows = rows.replace(
+                clusters=_renumber(np.asarray(rows.clusters)), cluster_bounds=bounds
+            )
         return Dense(rows, pick(self.spec, self.batch, tile.picked), in_place=tile.compiles)
 
 

@@ -5,7 +5,7 @@ from collections.abc import Callable
 
 from .._kernels import sizes
 from .._kernels.arrays import Array
-from .._kernels.lazy import jax, jnp, lax
+from .._kernels.lazy import JaxArray, jax, jnp, lax
 from .._kernels.reductions import count_codes
 from .._stages import packed
 from .._stages.packed import Packed, Terms
@@ -69,7 +69,7 @@ def _scatter(terms: Callable[[Array], Array], codes: Array, size: int, blank: Ar
     height = math.ceil(n / steps)
 
     @jax.checkpoint
-    def add(totals: Array, first: Array) -> tuple[Array, None]:
+    def add(totals: JaxArray, first: Array) -> tuple[Array, None]:
         index = first + jnp.arange(height, dtype=jnp.int32)
         inside = jnp.minimum(index, n - 1)
         into = jnp.where(index < n, codes[inside], size)

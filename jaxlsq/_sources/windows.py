@@ -22,6 +22,7 @@ from .._stages.spec import Spec
 from .plan import Plan, Steps, anchored_steps, plan
 from .runs import Runs
 from .scans import Handover, Lanes, hand_over, in_step_order, window_sums
+from .summary import Summarised
 from .summed import FromTree
 from .tree import Clock, Tree
 
@@ -155,6 +156,10 @@ class Windows:
         source = FromTree(
             tree.grown(runs.start[long], runs.stop[long]), self.spec, runs.start, runs.stop
         )
+
+        def load(some: np.ndarray, buffers: Buffers) -> Summarised:
+            return source.part(some)
+
         for first in range(0, len(long), sizes.HOST_TREE_TILE):
             some = long[first : first + sizes.HOST_TREE_TILE]
-            yield Piece(some, slice(None), some, False, lambda _, some=some: source.part(some))
+            yield Piece(some, slice(None), some, False, functools.partial(load, some))

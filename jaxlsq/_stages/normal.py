@@ -74,14 +74,14 @@ def solve_moments(sums: Moments, origin: Origin | None, spec: Spec) -> tuple[Sol
     peak_vif = blocks.largest(blocks.times(variance, centred))
     intercept = intercept_spread = intercept_terms = shift_loss = None
     if centre is not None:
+        assert sums.weight is not None and y_mean is not None
         mean = [a + b for a, b in zip(blocks.cut(centre.shift, side), offset, strict=True)]
         # The rank rule measures columns by `rank.column_scale`, which centring can raise.
         uncentred = blocks.inner(blocks.times(variance, mean), mean) * sums.weight
         rank_trace = trace + uncentred / DEFAULT_RCOND_IN_EPS**2
         summed_trace = blocks.inner(variance, summed)
-        shift_loss = blocks.largest([a / b for a, b in zip(summed, centred, strict=True)])[
-            ..., None
-        ]
+        losses = [a / b for a, b in zip(summed, centred, strict=True)]
+        shift_loss = blocks.largest(losses)[..., None]
         mean = _for_targets(mean)
         leverage = root.whiten(mean)
         intercept_spread = xp.sqrt(blocks.inner(leverage, leverage) + 1 / sums.weight[..., None])
@@ -103,6 +103,7 @@ def solve_moments(sums: Moments, origin: Origin | None, spec: Spec) -> tuple[Sol
         intercept_terms=intercept_terms,
         total=total,
     )
+    assert sums.nobs is not None
     factor = Factor(
         root=root.joined(),
         rank=xp.full(trace.shape, p, np.int32),

@@ -6,13 +6,14 @@ differentiates them exactly.
 """
 
 import functools
-from typing import NamedTuple
+from typing import NamedTuple, cast
 
 import numpy as np
 
 from .._kernels import blocks
 from .._kernels.arrays import Array, constant, is_jax, namespace, nonzero, only
 from .._kernels.gram import Moments
+from .._kernels.lazy import JaxArray
 from .._kernels.products import matmul
 from .rows import Origin, Rows
 from .spec import Spec
@@ -26,7 +27,7 @@ def take(a: Array, index: Array) -> Array:
     if not is_jax(a):
         return a.take(index, 0, mode="clip")
     index = namespace(a).maximum(index, 0)
-    return a.at[index].get(mode="promise_in_bounds", wrap_negative_indices=False)
+    return cast(JaxArray, a).at[index].get(mode="promise_in_bounds", wrap_negative_indices=False)
 
 
 def gather(table: Rows, index: Array) -> Rows:
@@ -41,7 +42,7 @@ def columns(rows: Rows) -> Array:
     """`[p + 1, ...]`: x and then y, as they stand."""
     xp = namespace(rows.X)
     if xp is np:  # `concatenate` would keep the columns interleaved in memory.
-        return np.array([*np.moveaxis(rows.X, -1, 0), rows.Y[..., 0]])
+        return np.array([*np.moveaxis(np.asarray(rows.X), -1, 0), rows.Y[..., 0]])
     return xp.concatenate([xp.moveaxis(a, -1, 0) for a in (rows.X, rows.Y)])
 
 

@@ -103,7 +103,7 @@ class Rows:
         xp = namespace(self.X)
         sound = xp.ones(self.X.shape[:-1], bool)
         for columns in [self.X, self.Y] if with_targets else [self.X]:
-            if is_jax(columns) or not np.isfinite(columns).all():
+            if is_jax(columns) or not np.isfinite(np.asarray(columns)).all():
                 sound = sound & xp.isfinite(columns).all(-1)
         if self.weights is None:
             return sound

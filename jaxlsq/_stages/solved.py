@@ -1,7 +1,7 @@
 """The one record of an answer."""
 
 import functools
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -41,9 +41,12 @@ class Factor(NamedTuple):
         """With one more batch axis, of length 1, since a design's targets share its factor."""
         index = (*[slice(None)] * self.rank.ndim, None)
         centre = self.centre and Centre(*(a[index] for a in self.centre))
-        fields = (a if a is None else a[index] for a in self[:5])
+        root, cond, identified = (
+            None if a is None else a[index] for a in (self.root, self.cond, self.identified)
+        )
+        nobs: Any = None if self.nobs is None else self.nobs[index]  # `trimmed` may drop it
         log_weights = None if self.log_weights is None else self.log_weights[index]
-        return Factor(*fields, centre, log_weights)
+        return Factor(root, self.rank[index], cond, nobs, identified, centre, log_weights)
 
 
 class Trace(NamedTuple):
@@ -130,7 +133,8 @@ class Solved(NamedTuple):
         names = "coef", "intercept", "y_mean", "residual", "rss", "unexplained"
         arrays = {name: a for name in names if (a := getattr(self, name)) is not None}
         kept = ~solved.failed
-        return solved._replace(**{name: choose(kept, a, np.nan) for name, a in arrays.items()})
+        blanked: dict[str, Any] = {name: choose(kept, a, np.nan) for name, a in arrays.items()}
+        return solved._replace(**blanked)
 
     def trimmed(self, keep: Keep) -> "Solved":
         """With None in place of all that `keep` does not ask for, whatever its annotation."""
@@ -139,8 +143,9 @@ class Solved(NamedTuple):
             return self
         if keep is Keep.FIT:
             return self._replace(factor=factor._replace(root=None))
-        factor = factor._replace(**dict.fromkeys(["root", "nobs", "identified"]))
-        return self._replace(factor=factor, **dict.fromkeys(["residual", "rss", "unexplained"]))
+        dropped: Any = None
+        factor = factor._replace(root=None, nobs=dropped, identified=None)
+        return self._replace(factor=factor, residual=dropped, rss=dropped, unexplained=dropped)
 
     @property
     def has_intercept(self) -> bool:

@@ -167,7 +167,11 @@ class _Fitted(NamedTuple):
 
     def counted(self, rows: Rows) -> tuple[Array, Array, Array]:
         """X less the shift, y less its mean, and the weights."""
-        X, Y, w = rows.counted(self.centre and Origin(self.centre.shift, self.y_mean[..., None]))
+        origin = None
+        if self.centre is not None:
+            assert self.y_mean is not None
+            origin = Origin(self.centre.shift, self.y_mean[..., None])
+        X, Y, w = rows.counted(origin)
         w = namespace(X).ones(X.shape[:-1], X.dtype) if w is None else finite(w)
         return finite(X), finite(Y[..., 0]), w
 
@@ -177,8 +181,10 @@ def with_sandwich(run: Runner, solved: Solved, kind: Kind) -> Solved:
     if not isinstance(kind, Sandwich) or solved.factor.root is None:
         return solved
     df, factor = df_resid(solved), solved.factor
-    numbers = solved.coef, factor.root, factor.centre, solved.y_mean, solved.residual
-    fitted = _Fitted(*trees.map(finite, numbers), factor.nobs.astype(df.dtype), only(df > 0, df, 1))
+    numbers = solved.coef, solved.factor.root, factor.centre, solved.y_mean, solved.residual
+    coef, root, centre, y_mean, residual = trees.map(finite, numbers)
+    nobs = factor.nobs.astype(df.dtype)
+    fitted = _Fitted(coef, root, centre, y_mean, residual, nobs, only(df > 0, df, 1))
 
     def step(tile: Runner, fitted: _Fitted) -> tuple[Array, Array | None]:
         return tile.call(_meat, fitted, kind=kind)
