@@ -1,6 +1,7 @@
 """Every size at which the library changes how it computes.
 
-The sizes suit a CPU's caches and registers. Code reads them as `sizes.NAME` at the time of use.
+The sizes suit a CPU's caches and registers. Code reads them as `sizes.NAME` at the time of use,
+but a module's `Work` constants take theirs on import.
 Only those under "Lengths of sums" bear on accuracy.
 """
 
@@ -59,6 +60,8 @@ PRODUCT_ROWS = 2048
 DOUBLED_ROWS = 1024
 # Rows in one block of a pass whose rounding does not matter.
 SURVEY_ROWS = 4096
+# For one problem of up to this many rows, a second pass costs less than the call does.
+SHORT_ROWS = 4096
 # Rows in a leaf of the QR tree, and the least number for each column, so that merging is cheap.
 LEAF_ROWS, LEAF_ASPECT = 1024, 8
 # Rows whose mean is subtracted before summing: a few, or more from SURVEY_ROWS rows on.

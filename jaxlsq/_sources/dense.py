@@ -74,7 +74,7 @@ class Dense:
     @property
     def is_short(self) -> bool:
         """Whether it is one problem of so few rows that a pass costs less than the call."""
-        return math.prod(self.batch) == 1 and self.rows_in_all <= sizes.SURVEY_ROWS
+        return math.prod(self.batch) == 1 and self.rows_in_all <= sizes.SHORT_ROWS
 
     def targets_apart(self) -> Self:
         """With each target as a problem of its own, along a last batch axis."""
