@@ -24,6 +24,8 @@ hypothesis.settings.load_profile("seeded")
 
 def pytest_configure(config):
     """Compiling is most of the suite's time, so the workers of one run share what they compile."""
+    # Each worker has one core, on which the threads of BLAS would only wait for one another.
+    os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
     if CACHE not in os.environ:
         os.environ[CACHE] = folder = tempfile.mkdtemp(prefix="jaxlsq-tests-")
         config.add_cleanup(lambda: shutil.rmtree(folder, ignore_errors=True))

@@ -53,11 +53,11 @@ def is_tabulated(X: Array, batch: tuple[int, ...]) -> bool:
 def block_rows(X: Array, Y: Array) -> int:
     """The most rows that `moments` should be given at once."""
     if is_jax(X):
-        is_short = is_fused(X, Y)
+        is_serial = is_fused(X, Y)
     else:
         is_narrow = X.shape[-1] + Y.shape[-1] <= sizes.SHORT_BLOCK_COLUMNS
-        is_short = is_narrow and X.shape[-2] > sizes.SURVEY_ROWS
-    return sizes.SERIAL_ROWS if is_short else sizes.PRODUCT_ROWS
+        is_serial = is_narrow and X.shape[-2] > sizes.SHORT_ROWS
+    return sizes.SERIAL_ROWS if is_serial else sizes.PRODUCT_ROWS
 
 
 def moments(X: Array, Y: Array, w: Array | None, intercept: bool) -> Moments:

@@ -64,7 +64,7 @@ SURVEY_ROWS = 4096
 SHORT_ROWS = 4096
 # Rows in a leaf of the QR tree, and the least number for each column, so that merging is cheap.
 LEAF_ROWS, LEAF_ASPECT = 1024, 8
-# Rows whose mean is subtracted before summing: a few, or more from SURVEY_ROWS rows on.
+# Rows whose mean is subtracted before summing: a few, or more from SHORT_ROWS rows on.
 SHIFT_SAMPLES, TALL_SHIFT_SAMPLES = 4, 256
 # A product of this many numbers between 1 and 2 stays within float32's range.
 MANTISSA_BLOCK = 64

@@ -9,18 +9,19 @@ It is written once, for every source and both runners. Each named method is a wa
 
 import dataclasses
 import functools
-from typing import Any, Protocol
+from typing import Any, Protocol, runtime_checkable
 
 import numpy as np
 
 from .._kernels import blocks, sizes
 from .._kernels.arrays import Array, namespace, only
+from .._kernels.doubled import Doubled
 from .._kernels.gram import Moments
 from .._kernels.products import diagonal
 from .._runners.runner import Runner, Work
 from .._sources.dense import Dense
 from .._stages import error, newton, normal, qr, refinement, wide
-from .._stages.error import Bounds, Goal
+from .._stages.error import Bounds, Goal, Need
 from .._stages.rows import Origin
 from .._stages.scaling import Scaling
 from .._stages.solved import Solved, status_where
@@ -34,7 +35,7 @@ THIRD_RUNG = Work(4, sizes.REPAIR_BYTES, sizes.THIRD_RUNG_SHARE)
 
 
 class HasMoments(Protocol):
-    """What the first rung asks of a source. Only a `Dense` one can also reread its rows."""
+    """What the first rung asks of a source."""
 
     @property
     def spec(self) -> Spec: ...
@@ -49,6 +50,15 @@ class HasTriangle(Protocol):
     def spec(self) -> Spec: ...
 
     def triangle(self) -> tuple[Array, Scaling]: ...
+
+
+@runtime_checkable
+class Refinable(Protocol):
+    """A source that can read its rows again, in doubled precision."""
+
+    def exact_gradient(
+        self, scaling: Scaling, coef: Doubled, intercept: Doubled
+    ) -> refinement.ExactGradient: ...
 
 
 @dataclasses.dataclass(frozen=True)
@@ -111,11 +121,14 @@ class Ladder:
             def second(part: Runner, *given: Any) -> tuple[Solved, Array]:
                 return part.read(part.call(_second_rung, *given, goal=self.goal, keep=keep))
 
-            flags, first = (needs == 2).any(-1), bounds and (solved, bounds)
+            flags, first = (
+                ((needs == Need.RSS) | (needs == Need.STEP)).any(-1),
+                bounds and (solved, bounds),
+            )
             solved, needs = run.where(
                 flags, second, (solved.trimmed(keep), needs), first, needs, work=SECOND_RUNG
             )
-        return solved.trimmed(keep), needs > 0
+        return solved.trimmed(keep), needs >= Need.STEP
 
     def _third(self, keep: Keep, run: Runner) -> Solved:
         return run.call(_third_rung, ladder=self, keep=keep)
@@ -124,7 +137,7 @@ class Ladder:
 def _first_rung(
     source: HasMoments, *, goal: Goal | None, keep: Keep, hands_on: bool
 ) -> tuple[Solved, Array, Bounds | None]:
-    """The answer, the rung that it needs next, and if it `hands_on` all that the second needs."""
+    """The answer, its `Need`, and if it `hands_on` all that the second needs."""
     is_short = isinstance(source, Dense) and source.is_short
     sums, origin = source.moments()
     solved, bounds, needs = judged(sums, origin, source.spec, goal=goal, is_short=is_short)
@@ -134,10 +147,10 @@ def _first_rung(
 def judged(
     sums: Moments, origin: Origin | None, spec: Spec, *, goal: Goal | None, is_short: bool = False
 ) -> tuple[Solved, Bounds, Array]:
-    """The solution, its bounds, and `[..., k]` the rung that it needs next, or 0."""
+    """The solution, its bounds, and `[..., k]` its `Need`."""
     xp, (solved, bounds) = namespace(sums.yy), normal.solve_moments(sums, origin, spec)
     if goal is None:
-        needs = xp.full(solved.status.shape, 3, np.int8)
+        needs = xp.full(solved.status.shape, Need.QR)
     else:
         needs = error.judge(solved, bounds, spec, goal, is_short=is_short)
     assert sums.nobs is not None
@@ -151,7 +164,7 @@ def judged(
         squares = blocks.add(diagonal(block).sum(-1) for (i, j), block in sums.xx.items() if i == j)
         valid = xp.isfinite(squares[..., None] + sums.yy) & ~spec.bad_ridge()[..., None]
         status = status_where((too_few & valid, Status.TOO_FEW_ROWS))
-    return solved.with_status(status), bounds, only(status == 0, needs, np.int8(0))
+    return solved.with_status(status), bounds, only(status == 0, needs, Need.NOTHING)
 
 
 def _by_rows(source: Dense, *, with_root: bool) -> tuple[Solved, Array]:
@@ -163,21 +176,21 @@ def _by_rows(source: Dense, *, with_root: bool) -> tuple[Solved, Array]:
 def _second_rung(
     source: Dense, first: tuple[Solved, Bounds] | None, needs: Array, *, goal: Goal, keep: Keep
 ) -> tuple[Solved, Array]:
-    xp, spec, stepping = namespace(needs), source.spec, needs == 2
+    xp, spec, stepping = namespace(needs), source.spec, needs == Need.STEP
     solved, bounds = first or normal.solve_moments(*source.moments(), spec)
     stepped = newton.take_step(solved, source.gradient(solved), spec.ridge, bounds.total)
     if goal is Goal.HALF_DIGITS:  # A residual from the moments has lost the other half.
-        solved, left = solved.with_residual(stepped.residual, bounds.total), np.int8(0)
+        solved, is_left = solved.with_residual(stepped.residual, bounds.total), needs == Need.QR
     else:
         solved = stepped._replace(rung=xp.where(stepping, np.int8(2), solved.rung))
-        left = xp.where(error.judge_step(stepped, bounds, spec), np.int8(0), np.int8(3))
-    return solved.trimmed(keep), xp.where(stepping, left, needs)
+        is_left = (needs == Need.QR) | (stepping & ~error.judge_step(stepped, bounds, spec))
+    return solved.trimmed(keep), xp.where(is_left, Need.QR, Need.NOTHING)
 
 
 def _third_rung(source: HasTriangle, *, ladder: Ladder, keep: Keep) -> Solved:
     (T, scaling), spec = source.triangle(), source.spec
     solved, total = qr.solve_triangle(T, scaling, spec, always_svd=ladder.always_svd)
-    if ladder.slack is not None and isinstance(source, Dense):
+    if ladder.slack is not None and isinstance(source, Refinable):
         gradient_at = functools.partial(source.exact_gradient, scaling)
         solved = refinement.refine(gradient_at, solved, total, scaling, spec, ladder.slack)
     solved = scaling.unscale(solved)

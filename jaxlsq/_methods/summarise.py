@@ -4,7 +4,7 @@ from .._kernels.arrays import Array
 from .._runners.runner import Runner
 from .._sources.dense import Dense
 from .._stages import triangles
-from .._stages.error import Goal
+from .._stages.error import Goal, Need
 from .._stages.triangles import Triangle
 from .ladder import FIRST_RUNG, THIRD_RUNG, judged
 from .targets import each_design_once, map_blocks, repair
@@ -31,7 +31,7 @@ def _of_moments(source: Dense) -> tuple[Triangle, Array]:
     sums, origin = source.moments()
     assert origin is not None
     solved, _, needs = judged(sums, origin, source.spec, goal=Goal.PROMISE)
-    return triangles.of_moments(sums, origin, solved), needs > 0
+    return triangles.of_moments(sums, origin, solved), needs != Need.NOTHING
 
 
 def _by_qr(run: Runner) -> Triangle:

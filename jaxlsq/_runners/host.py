@@ -149,17 +149,19 @@ class Cut(NamedTuple):
     compiles: bool
 
 
-def cut(chosen: np.ndarray | int, total: int, most: int, work: Work, large: bool) -> Iterator[Cut]:
-    """Tiles of the problems `chosen` among `total`, or of the first so many.
+def cut(
+    chosen: np.ndarray | int, most: int, work: Work, *, large: bool, tiles: int = 1
+) -> Iterator[Cut]:
+    """Tiles of the `chosen` problems, or of the first so many.
 
-    NumPy's hold at `most` so many. Compiled ones have one of three sizes, all powers of two, and
-    are filled up by repeating some problems.
+    NumPy's hold at `most` so many. A compiled call takes a power of two of them, up to `tiles`
+    times as many, and is filled up by repeating some.
     """
     count = chosen if isinstance(chosen, int) else len(chosen)
-    least = min(1 << (max(most, 1).bit_length() - 1), 1 << (total - 1).bit_length())
+    least = 1 << (max(most, 1).bit_length() - 1)
     if work.cost == math.inf:
         least = min(least, 1 << (count - 1).bit_length())
-    size, compiles = least * sizes.TILES_PER_CALL, large and 2 * count >= least
+    size, compiles = least * tiles, large and 2 * count >= least
     while size > least and -count % size > sizes.TILE_WASTE * count:
         size //= 2
     if not compiles:

@@ -136,7 +136,7 @@ class Dense:
         """From a few rows. A poor choice costs a repair, never accuracy."""
         rows, n = self.rows, self.rows.X.shape[-2]
         stride = n // min(
-            n, sizes.SHIFT_SAMPLES if n < sizes.SURVEY_ROWS else sizes.TALL_SHIFT_SAMPLES
+            n, sizes.SHIFT_SAMPLES if n < sizes.SHORT_ROWS else sizes.TALL_SHIFT_SAMPLES
         )
         picked = slice(stride // 2, None, stride)
         weights = None if rows.weights is None else rows.weights[..., picked]
@@ -231,8 +231,9 @@ class Dense:
 
     def pieces(self, chosen: np.ndarray | None, work: Work, large: bool) -> Iterator[Piece]:
         count, most = math.prod(self.batch), work.tile_bytes // self.problem_bytes(work)
+        most = min(most, 1 << (count - 1).bit_length())
         some = count if chosen is None or len(chosen) == count else chosen
-        for tile in cut(some, count, most, work, large):
+        for tile in cut(some, most, work, large=large, tiles=sizes.TILES_PER_CALL):
             yield Piece(*tile, functools.partial(self._load, tile.picked, tile.compiles))
 
     def _load(self, picked: Selection, compiles: bool, buffers: Buffers) -> Self:

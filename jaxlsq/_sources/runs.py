@@ -57,7 +57,7 @@ class Runs(NamedTuple):
             rows = padded_rows(height, sizes.GATHERED_ROW_STEPS) if large else height
             most = sizes.TILE_BYTES // self._blank(rows).problem_bytes(work)
             fills = large and (most > 1 or work.cost == np.inf)
-            for tile in cut(runs[members], len(self.start), most, work, fills):
+            for tile in cut(runs[members], most, work, large=fills):
                 yield Piece(
                     *tile, functools.partial(self._load, tile, rows if tile.compiles else height)
                 )

@@ -147,10 +147,10 @@ class Windows:
     def _again(self, chosen: np.ndarray, work: Work, large: bool) -> Iterator[Piece]:
         runs = self.as_runs()
         lengths = (runs.stop - runs.start)[chosen]
-        is_short = lengths <= max(sizes.SHORT_WINDOW, sizes.GATHERED_ROWS // len(chosen))
-        gathered = int(lengths[is_short].sum()) * self.table.row_bytes * sizes.GATHER_WEIGHT
-        yield from runs.pieces(chosen[is_short], work, large and gathered > sizes.MODEST_BYTES)
-        if not len(long := chosen[~is_short]):
+        is_gathered = lengths <= max(sizes.SHORT_WINDOW, sizes.GATHERED_ROWS // len(chosen))
+        gathered = int(lengths[is_gathered].sum()) * self.table.row_bytes * sizes.GATHER_WEIGHT
+        yield from runs.pieces(chosen[is_gathered], work, large and gathered > sizes.MODEST_BYTES)
+        if not len(long := chosen[~is_gathered]):
             return
         tree = Tree.blank(self.table, None, self.clock and Clock.of(self.clock, self.table.dtype))
         source = FromTree(

@@ -64,6 +64,15 @@ class Goal(enum.Enum):
     DESCENT = enum.auto()  # good enough for one step of an iteration, which mends the rest
 
 
+class Need:
+    """What an answer still lacks, as the entries of an array."""
+
+    NOTHING = np.int8(0)
+    RSS = np.int8(1)  # only the digits of rss that came from a subtraction
+    STEP = np.int8(2)
+    QR = np.int8(3)
+
+
 class Bounds(NamedTuple):
     """The terms of the estimate, `[..., k]`, or `[..., 1]` for those of the design alone."""
 
@@ -96,11 +105,11 @@ def allowance(share: float, scaled_coef: Array, kappa_squared: Array, residual: 
 
 
 def judge(solved: Solved, bounds: Bounds, spec: Spec, goal: Goal, *, is_short: bool) -> Array:
-    """`[..., k]`: the rung that each answer of the first needs, or 0 if it is good enough."""
+    """`[..., k]`: the `Need` of each answer of the first rung."""
     xp, residual = namespace(solved.coef), solved.residual
     usable = is_refinable(bounds.inflation) & xp.isfinite(bounds.magnitude)
     if goal is Goal.DESCENT:
-        return _next_rung(usable, usable)
+        return _need(usable, usable, None)
 
     error = bounds.magnitude * (GRAM_ERROR * (bounds.inflation + math.sqrt(solved.coef.shape[-1])))
     terms = bounds.scaled_coef, bounds.peak_vif, residual
@@ -116,15 +125,20 @@ def judge(solved: Solved, bounds: Bounds, spec: Spec, goal: Goal, *, is_short: b
         if spec.intercept:
             signal, extra = _intercept_signal(solved, bounds)
             done = done & (noise + extra <= FIRST_RUNG_ERROR * xp.maximum(signal, scatter))
-    if spec.keep > Keep.COEF:
-        limit = SHORT_RSS_ERROR if is_short else FIRST_RUNG_ERROR
-        done = done & (bounds.magnitude <= math.sqrt(limit) * residual)
-    return _next_rung(usable, done)
+    if spec.keep is Keep.COEF:
+        return _need(usable, done, None)
+    has_rss = bounds.magnitude <= math.sqrt(FIRST_RUNG_ERROR) * residual
+    if goal is Goal.PROMISE:
+        done = done & has_rss
+    if is_short:
+        has_rss = bounds.magnitude <= math.sqrt(SHORT_RSS_ERROR) * residual
+    return _need(usable, done, has_rss)
 
 
-def _next_rung(usable: Array, done: Array) -> Array:
+def _need(usable: Array, done: Array, has_rss: Array | None) -> Array:
     xp = namespace(usable)
-    return xp.where(usable, xp.where(done, np.int8(0), np.int8(2)), np.int8(3))
+    settled = Need.NOTHING if has_rss is None else xp.where(has_rss, Need.NOTHING, Need.RSS)
+    return xp.where(usable, xp.where(done, settled, Need.STEP), Need.QR)
 
 
 def judge_step(solved: Solved, bounds: Bounds, spec: Spec) -> Array:

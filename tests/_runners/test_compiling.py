@@ -57,7 +57,7 @@ def test_forty_ragged_tables_compile_at_most_twenty_programs(forced, monkeypatch
         compile_tiles(monkeypatch)
     with meters.compilation() as compilation:
         for _ in range(40):
-            lengths = rng.integers(5, rng.integers(8, 60), rng.integers(20, 3000))
+            lengths = rng.integers(5, rng.integers(8, 60), rng.integers(20, 20_000))
             groups = np.arange(len(lengths)).repeat(lengths)
             x = rng.normal(size=len(groups))
             f = jaxlsq.fit_groups(x, groups * x + groups * rng.normal(size=len(x)) + x**2, groups)
