@@ -24,6 +24,7 @@ from .._kernels.arrays import Array, is_jax
 from .._kernels.lazy import jax
 from .._methods.tables import solve_scattered
 from .._results.aligned import GroupFit
+from .._runners.picking import spread
 from .._runners.runner import Runner
 from .._sources.runs import Runs
 from .._stages.solved import Solved
@@ -128,6 +129,9 @@ class _Groups:
             )
             runs = Runs(trees.map(np.ascontiguousarray, table.rows), spec, start, stop, order)
             solved = run.over(runs).map(self.regression, work=self.regression.method.work)
+            if table.in_place:  # JAX arrays get the shapes that a trace would give them.
+                solved = spread(solved._replace(ridge=None), (count, table.targets))
+                solved = solved._replace(ridge=None if ridge is None else spec.ridge[:, None])
         return solved if self.count else trees.map(lambda a: a[:0], solved)
 
 

@@ -152,11 +152,12 @@ class RowSummary:
             weighted=self._weighted,
         )
         with np.errstate(all="ignore"):
-            solved = solver.solve(Host(Summarised(spread(total, (*batch, k)), spec)), spec.keep)
+            source, dtype = Summarised(spread(total, (*batch, k)), spec), np.result_type(*dtypes)
+            solved = solver.solve(Host(source), spec.keep)
+            solved = source.triangle()[1].checked_for(solved, dtype)
             solved = without_targets(solved, axes)._replace(ridge=penalty)
             solved = solved if self._features else without_blank_feature(solved)
             solved = solved if self._several_targets else without_targets(solved, axes - 1)
-            dtype = np.result_type(*dtypes)
             solved = trees.map(lambda a: a.astype(dtype if a.dtype == DOUBLE else a.dtype), solved)
         rows = np.full((1,) * solved.status.ndim, self._rows)
         if self._device:

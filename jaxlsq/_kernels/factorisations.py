@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from . import sizes, trees
-from .arrays import Array, choose, is_jax, namespace
+from .arrays import Array, choose, finite, is_jax, namespace
 from .lazy import jax, jnp, lax
 from .products import diagonal, identity_like
 
@@ -136,6 +136,6 @@ def _solve_upper(R: Array, B: Array) -> Array:
 
 @_lapack
 def svd(A: Array) -> tuple[Array, Array, Array]:
-    """The thin SVD `U, s, Vᵀ`. `A` must be finite: LAPACK can spin for ever on an infinity."""
-    U, s, Vt = namespace(A).linalg.svd(A, full_matrices=False)
+    """The thin SVD `U, s, Vᵀ`. What is not finite counts as zero: LAPACK would spin or raise."""
+    U, s, Vt = namespace(A).linalg.svd(finite(A), full_matrices=False)
     return U, s, Vt

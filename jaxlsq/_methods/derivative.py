@@ -154,14 +154,29 @@ def _factor_models(factor: Factor, shared: Design, spec: Spec) -> Fields:
 def _following_rows(root: Array, design: Design, spec: Spec) -> Array:
     """The root of wide ridge, as a matrix whose span goes on holding that of `Λ⁻¹Xᵀ`."""
     assert design.ridge is not None
-    X, scale = design.centred_columns(), jnp.sqrt(only(design.ridge > 0, design.ridge))[..., None]
-    columns = (X if design.w is None else only(design.w[..., None] != 0, X, 0)).mT / scale
-    U, s, Vt = svd(lax.stop_gradient(finite(columns)))
-    kept = significant(s / nonzero(s[..., :1]), spec.cutoff[..., None])
-    inverse = matmul(Vt.mT * only(kept, 1 / nonzero(s), 0)[..., None, :], U.mT)
-    return root + variation(
-        matmul(columns, matmul(inverse, lax.stop_gradient(scale) * root)) / scale
-    )
+    X, is_free = design.centred_columns(), (design.ridge == 0)[..., None]
+    X = (X if design.w is None else only(design.w[..., None] != 0, X, 0)).mT
+    scale = jnp.sqrt(only(design.ridge > 0, design.ridge, 1))[..., None]
+
+    def pseudo_inverse(A: Array) -> tuple[Array, Array, Array]:
+        """`U S⁺`, which singular values count, and `Vᵀ`, all as constants."""
+        U, s, Vt = svd(lax.stop_gradient(A))
+        kept = significant(s / nonzero(s[..., :1]), spec.cutoff[..., None])
+        return U * only(kept, 1 / nonzero(s), 0)[..., None, :], kept, Vt
+
+    # The span is that of the v with `Λv = Xᵀα`. Unpenalised columns confine α instead of v.
+    free, columns = only(is_free, X, 0), only(~is_free, X, 0) / scale
+    B, kept, _ = pseudo_inverse(free)
+    Q = matmul(free.mT, B)
+    gram = matmul(Q.mT, Q)
+    B = matmul(B, inverse_cholesky(gram + only(~kept[..., None], identity_like(gram), 0)))
+    Q = matmul(free.mT, B)
+    along = matmul(columns, Q)
+    columns = columns - matmul(along, Q.mT)
+    C, _, Vt = pseudo_inverse(columns)
+    alpha = matmul(Vt.mT, matmul(C.mT, lax.stop_gradient(scale) * root))
+    pull = matmul(B.mT, only(is_free, design.ridge[..., None], 0) * root)
+    return root + variation((matmul(columns, alpha) + matmul(along, pull)) / scale)
 
 
 def coef_model(

@@ -201,7 +201,7 @@ def _model(loss: Loss, data: tuple[_Sample, Plane, Factor]) -> Plane:
     z = jnp.zeros((*plane.height.shape, 1 + root.shape[-1]), root.dtype)
     shared = jnp.zeros((*(1,) * plane.height.ndim, z.shape[-1]), z.dtype)
     jacobian = jax.jacfwd(lambda step: equations(z + step, constant(sample)))(shared)
-    U, s, Vt = svd(finite(jacobian.reshape(*z.shape, z.shape[-1])))
+    U, s, Vt = svd(jacobian.reshape(*z.shape, z.shape[-1]))
     kept = s > DEFAULT_RCOND_IN_EPS * np.finfo(s.dtype).eps * s[..., :1]
     inverse = matmul(Vt.mT * jnp.where(kept, 1 / nonzero(s), 0)[..., None, :], U.mT)
     for _ in range(DERIVATIVE_ORDER):

@@ -117,7 +117,7 @@ def _by_cholesky(source: Dense) -> tuple[Path, Array]:
     xp, spec = namespace(source.rows.X), source.spec
     solved, bounds = solve_moments(*source.moments(), spec)
     factor = trees.map(lambda a: a.squeeze(len(source.batch)), solved.factor)
-    V, reciprocal, Wt = svd(finite(factor.root))
+    V, reciprocal, Wt = svd(factor.root)
     s, basis = 1 / reciprocal, matmul(factor.root, Wt.mT)
     c = matmul(solved.coef, V) * s[..., None, :]
     penalties, ratio = _penalties(spec, s, exponent(xp.ones((), s.dtype)))

@@ -31,11 +31,12 @@ class Host(NamedTuple):
 
     source: Any
     compiles: bool = False
+    is_tile: bool = False  # whether the choice to compile was made for the job that it is part of
     # Set if the source is more than a tile, so that a compiled stage has to loop over it.
     loops: Work | None = None
 
     def over(self, source: HostSource) -> "Host":
-        return Host(source, self.compiles)
+        return Host(source, self.compiles, self.is_tile)
 
     def call(self, stage: Callable[..., T], *given: Any, **static: Any) -> T:
         if not self.compiles:
@@ -70,10 +71,10 @@ class Host(NamedTuple):
 
     def _whole(self, step: Step[T], given: Any, work: Work, large: bool) -> T:
         if not large:
-            results = step(Host(self.source), *given)
+            results = step(Host(self.source, is_tile=self.is_tile), *given)
         else:
             with at_once(_default_device()):
-                run = Host(self.source, True, work)
+                run = Host(self.source, compiles=True, is_tile=True, loops=work)
                 results = run.read(step(run, *given))
         return spread(results, self.source.batch) if self.source.batch else results
 
@@ -81,13 +82,15 @@ class Host(NamedTuple):
         if work.cost == math.inf:
             return True
         saving = self.source.saving()
-        return saving > 0 and (self.compiles or saving * work.cost > sizes.MODEST_BYTES)
+        if self.is_tile:
+            return self.compiles and saving > 0
+        return saving * work.cost > sizes.MODEST_BYTES
 
     def _visit(self, step: Step[T], pieces: Any, out: "Collector", given: Any) -> T:
         buffers, pieces = Buffers(), list(pieces)
 
         def visit(piece: Piece) -> None:
-            run = Host(piece.load(buffers), piece.compiles)
+            run = Host(piece.load(buffers), piece.compiles, is_tile=True)
             out.put(piece, step(run, *pick(given, out.batch, piece.picked)))
 
         if not any(piece.compiles for piece in pieces):

@@ -55,7 +55,7 @@ class Runs(NamedTuple):
         least = self.table.X.shape[-1] + 1  # So that no tile is wide, and all factors are square.
         for height, members in buckets((self.stop - self.start)[runs], least):
             rows = padded_rows(height, sizes.GATHERED_ROW_STEPS) if large else height
-            most = sizes.TILE_BYTES // self._blank(rows).problem_bytes(work)
+            most = sizes.TILE_BYTES // max(self._blank(rows).problem_bytes(work), 1)
             fills = large and (most > 1 or work.cost == np.inf)
             for tile in cut(runs[members], most, work, large=fills):
                 yield Piece(
@@ -87,9 +87,11 @@ class Runs(NamedTuple):
             weights = np.where(
                 weights > 0, np.maximum(decayed, np.finfo(self.table.dtype).tiny), weights
             )
-        rows = self.table.replace(
-            X=take("X"), Y=take("Y"), weights=weights, clusters=take("clusters")
-        )
+        numbers = take("X"), take("Y"), weights
+        if tile.compiles:  # JAX takes neither long doubles nor the other byte order.
+            numbers = trees.map(lambda a: a.astype(self.table.dtype, copy=False), numbers)
+        X, Y, weights = numbers
+        rows = self.table.replace(X=X, Y=Y, weights=weights, clusters=take("clusters"))
         if rows.clusters is not None and max(rows.cluster_bounds) > height:
             bounds = (height,) * len(rows.cluster_bounds)
             rows = rows.replace(

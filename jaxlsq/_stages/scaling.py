@@ -125,10 +125,20 @@ class Scaling(NamedTuple):
         """The scaled ridge `[..., p]`."""
         if spec.ridge is None:
             return None
-        return times_power_of_two(abs(finite(spec.ridge)), -2 * (self.x + self.w[..., None]))
+        # It can overflow only beside invalid data, whose size gave no units.
+        power = -2 * (self.x + self.w[..., None])
+        return finite(times_power_of_two(abs(finite(spec.ridge)), power))
 
     def unscale_coef(self, coef: Array) -> Array:
         return times_power_of_two(coef, self.y[..., None] - self.x[..., None, :])
+
+    def checked_for(self, solved: Solved, dtype: np.dtype) -> Solved:
+        """Flag an unscaled solution whose coefficients lie beyond the range of a narrower dtype."""
+        power = self.x[..., None, :] - self.y[..., None]
+        stored = solved.coef.astype(dtype).astype(solved.coef.dtype)
+        exact, stored = (times_power_of_two(coef, power) for coef in (solved.coef, stored))
+        is_lost = (abs(stored - exact) > np.finfo(dtype).eps * (1 + abs(exact))).any(-1)
+        return solved.with_status(status_where((is_lost, Status.ILL_CONDITIONED)))
 
     def unscale(self, solved: Solved) -> Solved:
         """The solution in the user's units, with the verdict on the data."""

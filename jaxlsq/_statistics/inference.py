@@ -86,11 +86,15 @@ def unbiased(solved: Solved) -> Array:
 # Degrees of freedom
 
 
-def _penalty_rows(solved: Solved) -> Array | None:
-    """`√ridge · root`: its Gram matrix is what the penalty adds to the whitened one."""
+def _penalised_root(solved: Solved) -> tuple[Array, Array] | None:
+    """`root` and `ridge · root`, whose product the penalty adds to the whitened Gram matrix.
+
+    No square root of the ridge is taken, since that has no derivative at 0.
+    """
     if solved.ridge is None or solved.factor.root is None:
         return None
-    return safe_sqrt(finite(solved.ridge))[..., None] * finite(solved.factor.root)
+    root = finite(solved.factor.root)
+    return root, finite(solved.ridge)[..., None] * root
 
 
 def _hat_trace(solved: Solved) -> tuple[Array, Array, Array | int]:
@@ -100,15 +104,15 @@ def _hat_trace(solved: Solved) -> tuple[Array, Array, Array | int]:
     directions, so the trace of `G root rootᵀ` is their number less `‖√ridge·root‖²`. An intercept
     adds one direction. The two terms stay apart, so that a small shrinkage keeps its digits.
     """
-    factor, rows = solved.factor, _penalty_rows(solved)
+    factor, pair = solved.factor, _penalised_root(solved)
     directions, known = factor.rank, ~solved.failed & (factor.rank >= 0)
-    if rows is not None:
-        directions = namespace(rows).minimum(directions, rows.shape[-1])
+    if pair is not None:
+        directions = namespace(directions).minimum(directions, pair[0].shape[-1])
     elif solved.ridge is not None:
         known = known & unbiased(solved)
     if solved.has_intercept:
         directions = directions + (factor.nobs > 0).astype(directions.dtype)
-    return known, directions, 0 if rows is None else (rows * rows).sum((-2, -1))
+    return known, directions, 0 if pair is None else (pair[0] * pair[1]).sum((-2, -1))
 
 
 def df_used(solved: Solved) -> Array:
@@ -189,10 +193,10 @@ def scale_and_meat(solved: Solved) -> tuple[Array, Array | None]:
         defined = df_resid(solved) > 0
         defined = defined if spread.df is None else defined & (spread.df > 0)
         return only(defined, spread.scale), None if spread.meat is None else finite(spread.meat)
-    if (rows := _penalty_rows(solved)) is None:
+    if (pair := _penalised_root(solved)) is None:
         return sigma(solved), None
-    rows = pad(rows, -1, before=int(solved.has_intercept))
-    return sigma(solved), identity(rows, rows.shape[-1], rows.ndim) - matmul(rows.mT, rows)
+    root, penalised = (pad(a, -1, before=int(solved.has_intercept)) for a in pair)
+    return sigma(solved), identity(root, root.shape[-1], root.ndim) - matmul(root.mT, penalised)
 
 
 def unscaled_error(W: Array, meat: Array | None) -> Array:

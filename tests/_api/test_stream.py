@@ -10,6 +10,7 @@ import pyarrow.parquet as pq
 import pytest
 import statsmodels.api as sm
 
+import jaxlsq
 from jaxlsq import ChunkError, FitWarning, RowSummary, Status, fit_stream
 from tests.planted import lapack
 
@@ -118,3 +119,10 @@ def test_options_that_need_the_rows_again_are_refused_before_any_is_read(option)
     ((name, value),) = option.items()
     with pytest.raises(ValueError, match=f"^{name}='{value}'"):
         fit_stream(map(pytest.fail, ["a chunk was read"]), **option)
+
+
+@pytest.mark.parametrize("scale", [1e-25, 1e25])
+def test_a_coefficient_beyond_float32_is_flagged(scale):
+    x = np.arange(1, 9, dtype=np.float32)
+    with pytest.warns(jaxlsq.FitWarning, match="ILL_CONDITIONED"):
+        jaxlsq.fit_stream([(x / np.float32(scale), x * x * np.float32(scale))])

@@ -113,3 +113,27 @@ def test_gradient_through_scan_and_vmap(method):
     assert_close(coefs, coef, method)
     assert_close(dy, (X @ u)[..., 0], method)
     assert_close(dX.reshape(6, -1), (r @ u.mT - X @ u @ coef[..., None, :]).reshape(6, -1), method)
+
+
+@pytest.mark.parametrize(("weight", "ridge"), [(1e308, 0), (1e-200, 1e200)])
+def test_infinity_beside_extreme_weights_fails_only_its_own_problem(weight, ridge):
+    X, y, _ = planted((2, N, P))
+    weights = np.array([[1], [weight]]) * np.ones(N)
+    X[1, 3, 0] = weights[1, 0] = np.inf
+    with pytest.warns(FitWarning):
+        f = jaxlsq.fit(X, y, weights=weights, ridge=np.array([[0], [ridge]]))
+    assert f.status.tolist() == [Status.OK, Status.INVALID_DATA]
+    assert_close(f.params[0], lapack(X[0], y[0]))
+
+
+@pytest.mark.filterwarnings("ignore::jaxlsq.FitWarning")
+@pytest.mark.parametrize("call", [lambda f: f, jax.jit], ids=["numpy", "jit"])
+def test_only_the_block_of_a_flagged_target_goes_through_qr(call):
+    rng = np.random.default_rng(0)
+    X, Y = rng.normal(size=(2, N, 2)).astype("f4"), rng.normal(size=(2, N, 47)).astype("f4")
+    Y[1, :, 20], Y[1, 0, 46] = 0, np.inf
+    solution = call(jaxlsq.lstsq)(X, Y)
+    assert np.flatnonzero(solution.status).tolist() == [2 * 47 - 1]
+    np.testing.assert_array_equal(solution.rung == 3, [[False] * 47, np.arange(47) >= 16])
+    expected = np.linalg.pinv(X.astype(float)) @ Y[..., :46]
+    np.testing.assert_allclose(solution.coef[..., :46], expected, atol=1e-5)

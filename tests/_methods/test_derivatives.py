@@ -166,9 +166,9 @@ def test_a_fit_that_an_inner_gradient_holds_fixed_in_a_scan_keeps_its_own_deriva
     assert_equal([mixed], [np.linalg.pinv(X)[0]])
 
 
-def test_the_statistics_of_wide_ridge_have_derivatives():
-    X, y, ridge = normal((4, 33), 4, 33)
-    data = X, y, np.exp(ridge)
+def test_the_statistics_of_wide_ridge_have_derivatives_even_at_a_penalty_of_zero():
+    X, y, ridge = normal((5, 33), 5, 33)
+    ridge = np.exp(ridge)
 
     def ours(X, y, ridge):
         f = fit(X, y, ridge=ridge)
@@ -181,5 +181,6 @@ def test_the_statistics_of_wide_ridge_have_derivatives():
         sigma = jnp.linalg.norm(b - A @ influence @ b) / jnp.sqrt(df)
         return sigma * jnp.linalg.norm(influence, axis=1).sum() + df
 
-    found, expected = (jax.jit(jax.grad(f, (0, 1, 2)))(*data) for f in (ours, theirs))
-    assert_equal(found, expected)
+    found, expected = (jax.jit(jax.grad(f, (0, 1, 2))) for f in (ours, theirs))
+    for penalties in (ridge, ridge * (np.arange(33) != 3)):
+        assert_equal(found(X, y, penalties), expected(X, y, penalties))

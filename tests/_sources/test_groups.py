@@ -12,6 +12,7 @@ import jaxlsq
 from benchmarks import meters
 from jaxlsq import FitWarning, Status, fit_groups
 from jaxlsq._sources.runs import buckets
+from tests.placement import compile_tiles
 from tests.planted import lapack
 
 close = np.testing.assert_allclose
@@ -175,3 +176,24 @@ def test_refusals(changes, error, message):
     arguments = {"X": np.arange(4), "y": np.ones(4), "groups": [0, 1, 0, 1]} | changes
     with pytest.raises(error, match=message):
         fit_groups(**{k: v(4.0) if callable(v) else v for k, v in arguments.items()})
+
+
+def test_compiled_tiles_take_the_other_byte_order(monkeypatch):
+    compile_tiles(monkeypatch)
+    rng = np.random.default_rng(0)
+    x, y, groups = *rng.normal(size=(2, 2**17)), np.arange(2**17) // 16
+    with meters.compilation() as compilation:
+        f = fit_groups(x.astype(">f8"), y, groups)
+    assert compilation.spans
+    close(f[5].params, lapack(x[80:96, None], y[80:96]), rtol=1e-9)
+
+
+def test_an_eager_fit_has_the_structure_of_a_traced_one():
+    X, Y = jnp.asarray(np.random.default_rng(0).normal(size=(2, 30, 2)))
+
+    def solve(Y):
+        return fit_groups(X, Y, np.arange(30) % 3, ridge=1.0).solved
+
+    assert jax.tree.map(jax.typeof, solve(Y)) == jax.tree.map(
+        lambda a: jax.typeof(jnp.zeros(a.shape, a.dtype)), jax.eval_shape(solve, Y)
+    )
