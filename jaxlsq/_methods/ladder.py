@@ -183,7 +183,9 @@ def _second_rung(
         solved, is_left = solved.with_residual(stepped.residual, bounds.total), needs == Need.QR
     else:
         solved = stepped._replace(rung=xp.where(stepping, np.int8(2), solved.rung))
-        is_left = (needs == Need.QR) | (stepping & ~error.judge_step(stepped, bounds, spec))
+        is_left = (needs == Need.QR) | (
+            stepping & ~error.judge_step(stepped, bounds, spec, is_short=source.is_short)
+        )
     return solved.trimmed(keep), xp.where(is_left, Need.QR, Need.NOTHING)
 
 

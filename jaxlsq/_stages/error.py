@@ -43,7 +43,7 @@ PROMISE, RESIDUAL_PROMISE = 1000, 10
 GRAM_ERROR = 4
 # The relative error of each coefficient, and of rss, that the first rung may leave, in eps.
 FIRST_RUNG_ERROR = 2**13
-# The same for the rss of one short problem, where a second pass costs next to nothing.
+# The same for the rss of one short problem, on any rung, since repairs cost it little.
 SHORT_RSS_ERROR = 64
 # The relative error that the second rung may leave, as its failure costs far more: nine digits, or
 # three in float32.
@@ -141,7 +141,7 @@ def _need(usable: Array, done: Array, has_rss: Array | None) -> Array:
     return xp.where(usable, xp.where(done, settled, Need.STEP), Need.QR)
 
 
-def judge_step(solved: Solved, bounds: Bounds, spec: Spec) -> Array:
+def judge_step(solved: Solved, bounds: Bounds, spec: Spec, *, is_short: bool) -> Array:
     """`[..., k]`: whether the answer after a Newton step is good enough, by (4)."""
     xp, factor, residual = namespace(solved.coef), solved.factor, solved.residual
     tolerance = SECOND_RUNG_ERROR[residual.dtype.itemsize] / spec.eps
@@ -169,7 +169,11 @@ def judge_step(solved: Solved, bounds: Bounds, spec: Spec) -> Array:
     if spec.intercept:
         signal, extra = _intercept_signal(solved, bounds)
         done = done & (is_known(signal, noise + extra) | (noise + extra <= negligible))
-    return done & is_known(residual, bounds.magnitude) if spec.keep > Keep.COEF else done
+    if spec.keep is Keep.COEF:
+        return done
+    # The rounding of the residuals averages out in their length.
+    allowed = SHORT_RSS_ERROR * xp.sqrt(rows) if is_short else tolerance
+    return done & ((bounds.magnitude <= allowed * residual) | (residual <= erasable))
 
 
 def _intercept_signal(solved: Solved, bounds: Bounds) -> tuple[Array, Array]:

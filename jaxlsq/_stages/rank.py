@@ -12,6 +12,9 @@ from .spec import DEFAULT_RCOND_IN_EPS
 
 # The room that bounds on rounding leave for the rounding of what they are computed from.
 MARGIN = 4
+# The backward error of an SVD, in eps, by the bytes of the dtype. LAPACK's iteration stops at up to
+# 50 eps in float64, which turns its singular vectors far more than rounding does.
+SVD_ERROR = {8: 256, 4: 32}
 
 
 class Inverse(NamedTuple):
@@ -114,7 +117,9 @@ def _truncated(
     reciprocal = xp.where(kept, 1 / nonzero(s), 0)[..., None, :]
     Vt = xp.where(kept[..., None], Vt, 0)
     # How far rounding, and the truncation itself, may have turned the row space.
-    noise = xp.maximum(DEFAULT_RCOND_IN_EPS * eps * s[..., :1], MARGIN * dropped.max(-1)[..., None])
+    noise = xp.maximum(
+        SVD_ERROR[R.dtype.itemsize] * eps * s[..., :1], MARGIN * dropped.max(-1)[..., None]
+    )
     full = rank == R.shape[-1]
     Z, identified = cond(
         full.all(),

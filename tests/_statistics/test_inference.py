@@ -278,3 +278,13 @@ def test_a_long_float32_sandwich_keeps_its_digits():
 def test_a_bad_request_is_named(call, words):
     with pytest.raises((TypeError, ValueError), match=words):
         call()
+
+
+@pytest.mark.filterwarnings("ignore::jaxlsq.FitWarning")
+@pytest.mark.parametrize("dtype", ["float32", "float64"])
+@pytest.mark.parametrize("p", [4, 10])
+def test_only_the_repeated_columns_lose_their_standard_errors(dtype, p):
+    rng = np.random.default_rng(0)
+    X, y = rng.normal(size=(2000, 24, p)).astype(dtype), rng.normal(size=(2000, 24)).astype(dtype)
+    X[..., 3] = X[..., 1]
+    assert (np.isnan(fit(X, y).stderr) == np.isin(np.arange(-1, p), [1, 3])).all()
