@@ -51,6 +51,8 @@ def matvec(A: Array, v: Array) -> Array:
 
 def vecmat(u: Array, A: Array) -> Array:
     """`Aᵀ u` for `u` `[..., n]` and `A` `[..., n, p]`."""
+    if type(u) is type(A) is np.ndarray and u.ndim == 1 and A.ndim == 2:
+        return u @ A
     if is_jax(u, A):
         if A.shape[-2] > 1 and is_shared(A, u):
             return einsum("...n,...np->...p", u, A)

@@ -14,7 +14,7 @@ MODEST_BYTES = 32 * MIB
 # JAX arrays are usually fitted again and again, so each of their bytes counts as this many.
 JAX_WEIGHT = 32
 # Gathering the rows of groups takes most of their time either way, so their bytes count less.
-GATHER_WEIGHT = 1 / 8
+GATHER_WEIGHT = 1 / 32
 # With more columns, the time goes to matrix products, which NumPy's BLAS does as fast as XLA.
 COMPILED_COLUMNS = 64
 # Each compiled program holds up to 400 memory maps, and Linux allows a process 65530 of them.

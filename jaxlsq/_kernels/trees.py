@@ -9,6 +9,7 @@ import wrapt
 
 T = TypeVar("T")
 
+_SEQUENCES = (tuple, list)
 # For each registered dataclass, the names of its fields that hold arrays, and of its static ones.
 _FIELDS: dict[type, tuple[list[str], list[str]]] = {}
 
@@ -32,8 +33,11 @@ def map(function: Callable[..., Any], tree: Any, *others: Any) -> Any:
     if tree is None:
         return None
     kind = type(tree)
-    if isinstance(tree, tuple | list):
-        parts = [map(function, *each) for each in zip(tree, *others, strict=True)]
+    if isinstance(tree, _SEQUENCES):
+        if others:
+            parts = [map(function, *each) for each in zip(tree, *others, strict=True)]
+        else:
+            parts = [part if part is None else map(function, part) for part in tree]
         return kind(parts) if kind in (tuple, list) else kind(*parts)
     if kind is dict:
         return {key: map(function, tree[key], *(o[key] for o in others)) for key in tree}
@@ -46,7 +50,7 @@ def map(function: Callable[..., Any], tree: Any, *others: Any) -> Any:
 
 def leaves(tree: Any) -> list[Any]:
     """In the order in which `map` visits them."""
-    if isinstance(tree, tuple | list):
+    if isinstance(tree, _SEQUENCES):
         parts: Iterable[Any] = tree
     elif type(tree) is dict:
         parts = tree.values()

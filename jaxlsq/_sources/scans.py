@@ -49,9 +49,10 @@ class Lanes(NamedTuple):
         return cls(gather(table, enter), leaving, head, anchors, decay, handed)
 
 
-def hand_over(table: Rows, spec: Spec, steps: Steps, rounds: int) -> Handover:
-    """The first pass. No block may span more than `2**rounds` lanes."""
+def hand_over(table: Rows, spec: Spec, steps: Steps, rounds: int, group: int = 1) -> Handover:
+    """The first pass, on a `group` of scans at a time. No block may span over `2**rounds` lanes."""
     xp, scans = namespace(table.X), len(steps.enter)
+    steps = trees.map(lambda a: a.reshape(scans // group, -1, sizes.LANE), steps)
     moving = spec.intercept and steps.leave is None
 
     def by_lane(a: Array) -> Array:

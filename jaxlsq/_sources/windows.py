@@ -124,7 +124,7 @@ class Windows:
             self.start, self.clock, table.X.shape[-1], table.dtype, width=width, group=group
         )
         steps = anchored_steps(found, table)
-        handed = None if found.whole else hand_over(table, spec, steps, found.rounds)
+        handed = None if found.whole else hand_over(table, spec, steps, found.rounds, group)
         size = steps.enter[:group].size
         edges = found.step_of_row.searchsorted(
             np.arange(len(steps.enter) // group + 1, dtype=np.int32) * size

@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from .._kernels.arrays import Array, choose, namespace, nonzero, only
+from .._kernels.arrays import Array, choose, namespace, only
 from .._status import Status
 from .spec import Keep
 
@@ -157,7 +157,7 @@ class Solved(NamedTuple):
 
 
 def _misfit(residual: Array, total: Array) -> tuple[Array, Array, Array]:
-    share = only(total != 0, residual / nonzero(total))
+    share = residual / only(total != 0, total)
     return residual, residual * residual, share * share
 
 
