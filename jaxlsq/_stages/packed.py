@@ -94,10 +94,16 @@ def count(p: int) -> int:
 
 def multiply(factors: Array) -> Array:
     """`[count, ...]`: what each row adds to the sums, from its `Terms.factors`."""
-    side = (len(factors) - TALLIES) // 2
+    left, right = _factor_pairs((len(factors) - TALLIES) // 2)
+    return factors[left] * factors[right]
+
+
+@functools.cache
+def _factor_pairs(side: int) -> tuple[np.ndarray, np.ndarray]:
+    """The two `Terms.factors` behind each sum. A tally is paired with the first, which is 1."""
     i, j, _ = _pairs(side)
-    left = np.append(side + i, 2 * side + np.arange(TALLIES, dtype=np.int32))
-    return factors[left] * factors[np.append(j, np.zeros(TALLIES, np.int32))]
+    tallies = 2 * side + np.arange(TALLIES, dtype=np.int32)
+    return np.append(side + i, tallies), np.pad(j, (0, TALLIES))
 
 
 def fade(totals: Array, decay: Array | None) -> Array:
