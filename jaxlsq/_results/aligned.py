@@ -30,12 +30,21 @@ class _Aligned(Fit):
             return picked
         return Fit(picked.solved, picked.about.replace(by=()), picked.rows_given)
 
+    def _predict(self, rows: Array, index: Array) -> NumpyOrJax:
+        several = self.about.several_targets
+        return cast(NumpyOrJax, _predict(self.solved, index, rows, several=several))
+
+    def _residuals(self, rows: Array, targets: Array, index: Array) -> NumpyOrJax:
+        several = self.about.several_targets
+        return cast(NumpyOrJax, _residuals(self.solved, index, rows, targets, several=several))
+
     def _limits(
         self, rows: Array, index: Array, level: float, kind: IntervalKind, weights: ArrayInput
-    ) -> Array:
+    ) -> NumpyOrJax:
         precision = new_rows.read_precision(kind, weights, len(index))
         solved, several = self._with_covariance(), self.about.several_targets
-        return _limits(solved, index, rows, precision, level=check_level(level), several=several)
+        found = _limits(solved, index, rows, precision, level=check_level(level), several=several)
+        return cast(NumpyOrJax, found)
 
 
 @trees.register
@@ -53,9 +62,7 @@ class GroupFit(_Aligned):
         rows = new_rows.read_design(self.solved, self.about, X)
         if (index := self._index(X, groups, rows)) is None:
             return super().predict(rows)
-        return cast(
-            NumpyOrJax, _predict(self.solved, index, rows, several=self.about.several_targets)
-        )
+        return self._predict(rows, index)
 
     def residuals(
         self, X: RowsInput, y: ArrayInput | None = None, *, groups: LabelInput | None = None
@@ -65,10 +72,7 @@ class GroupFit(_Aligned):
         index = self._index(X, groups, targets if X is None else rows)
         if index is None:
             return super().residuals(rows, targets)
-        return cast(
-            NumpyOrJax,
-            _residuals(self.solved, index, rows, targets, several=self.about.several_targets),
-        )
+        return self._residuals(rows, targets, index)
 
     def predict_interval(
         self,
@@ -83,7 +87,7 @@ class GroupFit(_Aligned):
         rows = new_rows.read_design(self.solved, self.about, X)
         if (index := self._index(X, groups, rows)) is None:
             return super().predict_interval(rows, level, kind=kind, weights=weights)
-        return cast(NumpyOrJax, self._limits(rows, index, level, kind, weights))
+        return self._limits(rows, index, level, kind, weights)
 
     def _index(self, X: Any, groups: Any, rows: Array) -> Array | None:
         """The problem of each row, or −1; None if every row goes with every problem."""
@@ -117,18 +121,13 @@ class RollingFit(_Aligned):
         """Fitted values `[..., n]` or `[..., n, k]` at the n rows of the series."""
         rows = new_rows.read_design(self.solved, self.about, X)
         index = self._index(lag, None if X is None else rows)
-        return cast(
-            NumpyOrJax, _predict(self.solved, index, rows, several=self.about.several_targets)
-        )
+        return self._predict(rows, index)
 
     def residuals(self, X: RowsInput, y: ArrayInput | None = None, *, lag: int = 0) -> NumpyOrJax:
         """`y − predict(X, lag=lag)`."""
         rows, targets = new_rows.read_data(self.solved, self.about, X, y)
         index = self._index(lag, rows)
-        return cast(
-            NumpyOrJax,
-            _residuals(self.solved, index, rows, targets, several=self.about.several_targets),
-        )
+        return self._residuals(rows, targets, index)
 
     def predict_interval(
         self,
@@ -142,7 +141,7 @@ class RollingFit(_Aligned):
         """`Fit.predict_interval`, for each row by the entry `lag` before it."""
         rows = new_rows.read_design(self.solved, self.about, X)
         index = self._index(lag, None if X is None else rows)
-        return cast(NumpyOrJax, self._limits(rows, index, level, kind, weights))
+        return self._limits(rows, index, level, kind, weights)
 
     def _index(self, lag: int, rows: Array | None) -> np.ndarray:
         """The problem of each row, or −1."""
