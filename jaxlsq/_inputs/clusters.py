@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from .._kernels.arrays import Array, is_jax
+from .._kernels.arrays import Array, is_jax, power_of_two
 from .._kernels.lazy import JaxArray, Tracer, jnp
 from .._runners.compiling import compiled
 from .._statistics.sandwich import HAC, HC, Cluster, Clustered, Kind
@@ -50,7 +50,7 @@ def cluster_codes(
         pairs = ways[0].astype(np.int64) * (ways[1].max(initial=0) + 1) + ways[1]
         ways = [*ways, _host_codes(pairs)]
     # Powers of two let other numbers of groups reuse compiled code.
-    return np.stack(ways, -1), tuple(1 << int(way.max(initial=0)).bit_length() for way in ways)
+    return np.stack(ways, -1), tuple(power_of_two(int(way.max(initial=0)) + 1) for way in ways)
 
 
 def _check_shape(labels: Any, n: int, batch: tuple[int, ...]) -> None:

@@ -123,6 +123,11 @@ def join(parts: Sequence[Array], axis: int = -1, core: int = 1) -> Array:
     return xp.concatenate(parts, axis)
 
 
+def power_of_two(n: int) -> int:
+    """The least power of two that is at least n."""
+    return 1 << max(n - 1, 0).bit_length()
+
+
 def bitcast(value: Array, dtype: np.dtype) -> Array:
     """The bits of `value`, read as another type of the same size."""
     return lax.bitcast_convert_type(value, dtype) if is_jax(value) else value.view(dtype)

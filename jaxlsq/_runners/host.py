@@ -14,7 +14,7 @@ from typing import Any, NamedTuple, TypeVar
 import numpy as np
 
 from .._kernels import sizes, trees
-from .._kernels.arrays import is_jax
+from .._kernels.arrays import is_jax, power_of_two
 from .._kernels.lazy import jax
 from .buffers import Buffers, aligned_empty
 from .compiling import at_once, compiled
@@ -163,7 +163,7 @@ def cut(
     count = chosen if isinstance(chosen, int) else len(chosen)
     least = 1 << (max(most, 1).bit_length() - 1)
     if work.cost == math.inf:
-        least = min(least, 1 << (count - 1).bit_length())
+        least = min(least, power_of_two(count))
     size, compiles = least * tiles, large and 2 * count >= least
     while size > least and -count % size > sizes.TILE_WASTE * count:
         size //= 2
@@ -183,5 +183,5 @@ def cut(
 
 def padded_rows(n: int, steps: int) -> int:
     """The row count that `n` rows are compiled for, with so many `steps` in each doubling."""
-    step = max((1 << max(n - 1, 0).bit_length()) // (2 * steps), 1)
+    step = max(power_of_two(n) // (2 * steps), 1)
     return max(step * math.ceil(n / step), sizes.MIN_ROWS)

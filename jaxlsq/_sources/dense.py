@@ -9,7 +9,7 @@ from typing import Any, ClassVar, Self, TypeVar
 import numpy as np
 
 from .._kernels import gram, sizes, trees
-from .._kernels.arrays import Array, namespace, pad
+from .._kernels.arrays import Array, namespace, pad, power_of_two
 from .._kernels.doubled import Doubled
 from .._kernels.gram import Moments
 from .._kernels.trees import static
@@ -231,7 +231,7 @@ class Dense:
 
     def pieces(self, chosen: np.ndarray | None, work: Work, large: bool) -> Iterator[Piece]:
         count, most = math.prod(self.batch), work.tile_bytes // self.problem_bytes(work)
-        most = min(most, 1 << (count - 1).bit_length())
+        most = min(most, power_of_two(count))
         some = count if chosen is None or len(chosen) == count else chosen
         for tile in cut(some, most, work, large=large, tiles=sizes.TILES_PER_CALL):
             yield Piece(*tile, functools.partial(self._load, tile.picked, tile.compiles))

@@ -10,6 +10,7 @@ from typing import ClassVar
 import numpy as np
 
 from .._kernels import sizes, trees
+from .._kernels.arrays import power_of_two
 from .._kernels.gram import Moments
 from .._runners.buffers import Buffers
 from .._runners.passes import map_stacked
@@ -40,7 +41,7 @@ def plan_scans(
     most = width * sizes.SCAN_BYTES // (packed.count(p) * sizes.LANE * dtype.itemsize)
 
     def shape_for(count: int) -> tuple[int, int]:
-        lanes = max(min(1 << most.bit_length(), 1 << (count - 1).bit_length()), sizes.MIN_LANES)
+        lanes = max(power_of_two(min(most + 1, count)), sizes.MIN_LANES)
         return group * math.ceil(count / (lanes * group)), lanes
 
     return plan(start, clock, dtype, shape_for)
