@@ -11,17 +11,20 @@ from .._inputs.call import Call
 from .._inputs.options import check_summary
 from .._kernels.arrays import Array, is_jax
 from .._kernels.lazy import jax
+from .._methods.ladder import Ladder
 from .._methods.solve import AcrossRows
 from .._methods.targets import without_targets
-from .._runners.compiling import compiled, in_host_memory, through_numpy
+from .._runners.compiling import compiled, has_tracers, in_host_memory, through_numpy
 from .._runners.host import Host
 from .._runners.traced import Traced
 from .._sources.shards import Placement
+from .._status import Status
 
 T = TypeVar("T")
 
 # `job(run, *extras)` gives arrays that lead with the result's batch, and then an axis of targets.
-# It is hashable. If it has a `method`, that is replaced where the rows are sharded.
+# It is hashable. If it has a `method`, that is replaced where the rows are sharded, and for a
+# first try on a device.
 Job = Callable[..., T]
 
 
@@ -37,15 +40,29 @@ def execute(job: Job[T], call: Call, *extras: Any, follows_sharding: bool = True
     if not is_traced(call, *extras):
         return through_numpy(functools.partial(_on_host, job), call, *extras)
     placement = call.placement() if follows_sharding else None
-    if placement is not None and placement.rows and hasattr(job, "method"):
-        check_summary("for an X that is sharded by rows", job.method)
-        job = dataclasses.replace(job, method=AcrossRows(job.method, placement))  # type: ignore[type-var]
-    return compiled(_traced, call, *extras, job=job, placement=placement)
+    method = getattr(job, "method", None)
+    if placement is not None and placement.rows and method is not None:
+        check_summary("for an X that is sharded by rows", method)
+    if has_tracers((call, extras)) or not isinstance(method, Ladder) or method.goal is None:
+        return compiled(_traced, call, *extras, job=job, placement=placement)
+    # Repairs are most of the program, so an eager call waits to hear whether it needs them.
+    first: Any = dataclasses.replace(job, method=dataclasses.replace(method, last=1))  # type: ignore[type-var]
+    with jax.core.eval_context():
+        results, is_done = compiled(_tried, call, *extras, job=first, placement=placement)
+        if jax.device_get(is_done):
+            return results
+        return compiled(_traced, call, *extras, job=job, placement=placement)
 
 
 def _on_host(job: Job[T], call: Call, *extras: Any) -> T:
     with np.errstate(all="ignore"):
         return _as_asked(job(Host(call.source()), *extras), call)
+
+
+def _tried(call: Call, *extras: Any, job: Job[T], placement: Placement | None) -> tuple[T, Array]:
+    """The results, and whether no problem needs a later rung than the job's last."""
+    results = _traced(call, *extras, job=job, placement=placement)
+    return results, ~(_status(results) == Status.ILL_CONDITIONED.value).any()
 
 
 def _traced(call: Call, *extras: Any, job: Job[T], placement: Placement | None) -> T:
@@ -54,6 +71,8 @@ def _traced(call: Call, *extras: Any, job: Job[T], placement: Placement | None) 
 
     if placement is None:
         return _as_asked(run(call.source()), call)
+    if placement.rows and hasattr(job, "method"):
+        job = dataclasses.replace(job, method=AcrossRows(job.method, placement))  # type: ignore[type-var]
     across = placement.automatic if placement.rows else placement.by_problems
     return _as_asked(across(run, call.source()), call)
 
@@ -61,7 +80,11 @@ def _traced(call: Call, *extras: Any, job: Job[T], placement: Placement | None) 
 def _as_asked(results: Any, call: Call) -> Any:
     if call.layout.several_targets:
         return results
-    return without_targets(results, getattr(results, "solved", results).status.ndim - 1)
+    return without_targets(results, _status(results).ndim - 1)
+
+
+def _status(results: Any) -> Array:
+    return getattr(results, "solved", results).status
 
 
 def rows_given(count: int | np.ndarray, status: Array) -> Array:

@@ -22,12 +22,14 @@ from .._inputs.options import (
 from .._kernels import trees
 from .._kernels.arrays import Array, is_jax
 from .._kernels.lazy import jax
+from .._methods.solve import Method
 from .._methods.tables import solve_scattered
 from .._results.aligned import GroupFit
 from .._runners.picking import spread
 from .._runners.runner import Runner
 from .._sources.runs import Runs
 from .._stages.solved import Solved
+from .._statistics.sandwich import Kind
 from .execution import execute, rows_given
 from .memory import check_size
 from .regression import Regression, finish
@@ -94,12 +96,14 @@ def fit_groups(
     keys, codes = _read_groups(columns, num_groups, call.n, missing)
     check_size("groups", len(keys) * call.k, call)
     penalty = None if penalty is None else _read_ridge(penalty, len(keys), call.p, call.layout)
-    regression = Regression(check_method(method), call.cov)
+    solver = check_method(method)
     if call.layout.device:
-        check_summary("in fit_groups on JAX arrays", regression.method, call.cov)
+        check_summary("in fit_groups on JAX arrays", solver, call.cov)
 
     codes = jax.device_put(codes) if beside_jax and not is_jax(codes, penalty) else codes
-    solved = execute(_Groups(regression, len(keys)), call, codes, penalty, follows_sharding=False)
+    solved = execute(
+        _Groups(solver, call.cov, len(keys)), call, codes, penalty, follows_sharding=False
+    )
     given = None
     if not call.layout.device:
         sizes = np.bincount(codes + 1, minlength=len(keys) + 1)[1:]
@@ -109,7 +113,8 @@ def fit_groups(
 
 @dataclasses.dataclass(frozen=True)
 class _Groups:
-    regression: Regression
+    method: Method
+    cov: Kind
     count: int
 
     def __call__(self, run: Runner, codes: Array, ridge: Array | None) -> Solved:
@@ -120,7 +125,7 @@ class _Groups:
         if not len(codes):
             codes = np.full(1, -1, np.int32)
         if is_jax(table.rows.X):
-            solved = solve_scattered(table.rows, spec, codes, count, self.regression.method)
+            solved = solve_scattered(table.rows, spec, codes, count, self.method)
         else:
             inside = (codes >= 0) & (codes < count)
             order, start, stop = sort_rows(
@@ -128,7 +133,7 @@ class _Groups:
                 count,
             )
             runs = Runs(trees.map(np.ascontiguousarray, table.rows), spec, start, stop, order)
-            solved = run.over(runs).map(self.regression, work=self.regression.method.work)
+            solved = run.over(runs).map(Regression(self.method, self.cov), work=self.method.work)
             if table.in_place:  # JAX arrays get the shapes that a trace would give them.
                 solved = spread(solved._replace(ridge=None), (count, table.targets))
                 solved = solved._replace(ridge=None if ridge is None else spec.ridge[:, None])

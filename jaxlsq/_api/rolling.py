@@ -24,6 +24,8 @@ from .._inputs.options import (
 from .._inputs.series import Series, read_series
 from .._kernels import trees
 from .._kernels.arrays import Array, namespace
+from .._kernels.platforms import device_tuning
+from .._methods.solve import Method
 from .._methods.tables import solve_scanned, solve_windows
 from .._results.aligned import RollingFit
 from .._results.warning import warn_unless_ok
@@ -35,7 +37,7 @@ from .._sources.windows import Windows, plan_scans
 from .._stages.rows import Rows
 from .._stages.solved import Solved
 from .._stages.spec import Keep, Spec
-from .._statistics.sandwich import Sandwich
+from .._statistics.sandwich import Kind, Sandwich
 from .._status import Status
 from .execution import execute, is_traced
 from .memory import check_size
@@ -100,9 +102,9 @@ def fit_rolling(
     )
     tables = math.prod(call.layout.batch) * call.k
     check_size("windows", tables * call.n, call)
-    regression = Regression(check_method(method), call.cov)
+    solver = check_method(method)
     if call.layout.device:
-        check_summary("in fit_rolling on JAX arrays", regression.method, call.cov)
+        check_summary("in fit_rolling on JAX arrays", solver, call.cov)
     check_indexes(X=X, y=y, time=time)
     by = {} if groups is None else key_columns(groups, X=X, y=y)
     series, keys = read_series(call.n, window, time, halflife, by, X, y)
@@ -113,10 +115,12 @@ def fit_rolling(
     series, plan, rounds = series.repeated(tables), None, 0
     clock: Any = series.clock
     if is_traced(call):
-        plan = plan_scans(series.start, series.clock, max(call.p, 1), call.layout.dtype)
+        plan = plan_scans(
+            series.start, series.clock, max(call.p, 1), call.layout.dtype, device_tuning()
+        )
         # Spare rounds are cheap, and let other windows reuse the compiled code.
         clock, rounds = clock and Clock.of(clock, call.layout.dtype), 4 * math.ceil(plan.rounds / 4)
-    job = _Rolling(regression, rounds, forgets=halflife is not None)
+    job = _Rolling(solver, call.cov, rounds, forgets=halflife is not None)
     solved = execute(
         job, call, series._replace(clock=None, rows=None), clock, plan, follows_sharding=False
     )
@@ -129,7 +133,8 @@ def fit_rolling(
 
 @dataclasses.dataclass(frozen=True)
 class _Rolling:
-    regression: Regression
+    method: Method
+    cov: Kind
     rounds: int
     forgets: bool
 
@@ -137,7 +142,7 @@ class _Rolling:
         source: Dense = run.source
         shape = (*source.batch, source.targets, source.rows_in_all)
         table, spec = _as_table(source, shape, series)
-        method = self.regression.method
+        method = self.method
         if plan is not None:
             solved = solve_scanned(
                 table, spec, plan, self.rounds, series.start, series.order, clock, method
@@ -146,10 +151,12 @@ class _Rolling:
             windows = Windows(
                 trees.map(np.ascontiguousarray, table), spec, series.start, series.order, clock
             )
-            if method in SUMMARY_METHODS and not isinstance(self.regression.cov, Sandwich):
+            if method in SUMMARY_METHODS and not isinstance(self.cov, Sandwich):
                 solved = solve_windows(windows, method)
             else:
-                solved = run.over(windows.as_runs()).map(self.regression, work=method.work)
+                solved = run.over(windows.as_runs()).map(
+                    Regression(method, self.cov), work=method.work
+                )
 
         def by_row(a: Array) -> Array:
             a = a[: math.prod(shape), 0].reshape(shape + a.shape[2:])

@@ -10,6 +10,7 @@ import numpy as np
 from . import sizes, trees
 from .arrays import Array, choose, finite, is_jax, namespace
 from .lazy import jax, jnp, lax
+from .platforms import device_tuning
 from .products import diagonal, identity_like
 
 # Before this release a batched LAPACK call blocks a CPU pool thread while it waits for the others,
@@ -44,10 +45,11 @@ def inverse_cholesky(G: Array) -> Array:
         return 1 / namespace(G).sqrt(G)
     if not is_jax(G):
         return _inverse_cholesky_numpy(G)
-    suits = G.shape[-1] <= sizes.ACROSS_COLUMNS and math.prod(G.shape[:-2]) >= sizes.ACROSS_BATCH
+    is_narrow = G.shape[-1] <= device_tuning().across_columns
+    suits = is_narrow and math.prod(G.shape[:-2]) >= sizes.ACROSS_BATCH
     if not suits or jax.__version_info__ < VECTORISED_LOOPS:
         return _inverse_cholesky(G)
-    return lax.platform_dependent(G, cpu=_inverse_cholesky_across, default=_inverse_cholesky)
+    return _inverse_cholesky_across(G)
 
 
 def _inverse_cholesky_numpy(G: Array) -> Array:

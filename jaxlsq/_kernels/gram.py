@@ -9,6 +9,7 @@ from . import sizes
 from .arrays import Array, barrier, is_jax, join, namespace
 from .blocks import Upper, Vector
 from .lazy import jnp
+from .platforms import device_tuning, tuning
 from .products import cross, dot, einsum, fused_vecmat, matmul, vecmat
 from .reductions import sums
 
@@ -40,7 +41,8 @@ def is_fused(X: Array, Y: Array) -> bool:
 
 def is_one_pass(X: Array, Y: Array, intercept: bool) -> bool:
     """Whether a single loop makes all the sums, so that XLA need not even copy out a slice of X."""
-    return is_fused(X, Y) and math.comb(X.shape[-1] + intercept + 2, 2) <= sizes.SUMS_PER_PASS
+    count = math.comb(X.shape[-1] + intercept + 2, 2)
+    return is_fused(X, Y) and count <= device_tuning().sums_per_pass
 
 
 def is_tabulated(X: Array, batch: tuple[int, ...]) -> bool:
@@ -57,7 +59,7 @@ def block_rows(X: Array, Y: Array) -> int:
     else:
         is_narrow = X.shape[-1] + Y.shape[-1] <= sizes.SHORT_BLOCK_COLUMNS
         is_serial = is_narrow and X.shape[-2] > sizes.SHORT_ROWS
-    return sizes.SERIAL_ROWS if is_serial else sizes.PRODUCT_ROWS
+    return tuning(X).serial_rows if is_serial else tuning(X).product_rows
 
 
 def moments(X: Array, Y: Array, w: Array | None, intercept: bool) -> Moments:
@@ -107,7 +109,7 @@ def _targets_by_columns(X: Array, Y: Array) -> Array:
 
 def column_gram(X: Array) -> Array:
     """`XᵀX`. NumPy knows that it is symmetric. For XLA, a wide one has a quarter copied."""
-    if not is_jax(X) or X.shape[-1] < sizes.SYMMETRIC_COLUMNS:
+    if not is_jax(X) or X.shape[-1] < device_tuning().symmetric_columns:
         return cross(X, X)
     left, right = jnp.split(X, [X.shape[-1] // 32 * 16], -1)
     corner = cross(left, right)

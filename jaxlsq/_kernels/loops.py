@@ -8,6 +8,7 @@ import numpy as np
 from . import trees
 from .arrays import Array, is_jax
 from .lazy import lax
+from .platforms import device_tuning
 
 T = TypeVar("T")
 
@@ -27,13 +28,23 @@ def while_loop(going: Callable[[T], Any], step: Callable[[T], T], state: T) -> T
 
 
 def scan(
-    step: Callable[[T, Any], tuple[T, Any]], state: T, items: Any, reverse: bool = False
+    step: Callable[[T, Any], tuple[T, Any]],
+    state: T,
+    items: Any,
+    *,
+    reverse: bool = False,
+    is_light: bool = False,
 ) -> tuple[T, Any]:
-    """`lax.scan`. Each step gives the next state, and one array or None to be stacked."""
+    """`lax.scan`. Each step gives the next state, and one array or None to be stacked.
+
+    A step `is_light` if it is only elementwise arithmetic.
+    """
     leaves = trees.leaves(items)
+    count = len(leaves[0])
     if is_jax(*trees.leaves(state), *leaves):
-        return lax.scan(step, state, items, reverse=reverse)
-    count, stacked = len(leaves[0]), None
+        unroll = is_light and count <= device_tuning().unrolled_steps
+        return lax.scan(step, state, items, reverse=reverse, unroll=unroll)
+    stacked = None
     for i in reversed(range(count)) if reverse else range(count):
         state, result = step(state, trees.with_leaves(items, [leaf[i] for leaf in leaves]))
         if result is not None:
@@ -43,6 +54,6 @@ def scan(
     return state, stacked
 
 
-def fold(step: Callable[[T, Any], T], state: T, items: Any) -> T:
+def fold(step: Callable[[T, Any], T], state: T, items: Any, *, is_light: bool = False) -> T:
     """`functools.reduce` over the first axis of `items`."""
-    return scan(lambda state, item: (step(state, item), None), state, items)[0]
+    return scan(lambda state, item: (step(state, item), None), state, items, is_light=is_light)[0]

@@ -9,6 +9,7 @@ import numpy as np
 from . import sizes
 from .arrays import Array, barrier, constant, is_jax, lift, namespace, nonzero, safe_sqrt
 from .lazy import jnp, lax
+from .platforms import device_tuning
 from .reductions import sums
 
 # Anything lower lets a GPU round float32 operands to ten bits.
@@ -68,7 +69,8 @@ def fused_vecmat(u: Array, A: Array) -> Array:
     """`vecmat`, in its fastest form, for code that is never differentiated."""
     if not is_jax(u, A) or is_shared(A, u):
         return vecmat(u, A)
-    if A.shape[-1] > sizes.SUMS_PER_PASS:  # XLA's product of two rows is faster than that of one.
+    if A.shape[-1] > device_tuning().sums_per_pass:
+        # XLA's product of two rows is faster than that of one.
         return matmul(jnp.stack([u, u], -2), A)[..., 0, :]
     return jnp.stack(sums([A[..., j] * u for j in range(A.shape[-1])]), -1)
 

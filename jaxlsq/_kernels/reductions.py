@@ -10,6 +10,7 @@ from . import sizes
 from .arrays import Array, is_jax, pad
 from .doubled import exponent, times_power_of_two
 from .lazy import jax, jnp, lax
+from .platforms import device_tuning
 
 
 def sums(terms: Sequence[Array]) -> list[Array]:
@@ -17,7 +18,7 @@ def sums(terms: Sequence[Array]) -> list[Array]:
     if not is_jax(*terms):
         return [term.sum(-1) for term in terms]
     terms = jnp.broadcast_arrays(*terms)
-    size = math.ceil(len(terms) / math.ceil(len(terms) / sizes.SUMS_PER_PASS))
+    size = math.ceil(len(terms) / math.ceil(len(terms) / device_tuning().sums_per_pass))
     totals: list[Array] = []
     for start in range(0, len(terms), size):
         group = tuple(terms[start : start + size])

@@ -1,4 +1,4 @@
-"""Order statistics: the largest few, and the median.
+"""Order statistics: the largest few, the median, and places in a sorted array.
 
 XLA's sort costs a hundred passes on the CPU, so it finds a median by a few counting passes from a
 guess. Numbers that are not negative are ordered as their bits are, and XLA vectorises the
@@ -11,6 +11,7 @@ import numpy as np
 
 from .arrays import Array, is_jax
 from .lazy import jnp, lax
+from .platforms import device_tuning
 
 # After this many passes, the search bisects even a bracket that is still open at one end.
 PATIENCE = 8
@@ -33,6 +34,14 @@ def top(values: Array, count: int) -> tuple[Array, Array]:
         return largest, index
     index = np.argsort(-values, -1, kind="stable")[..., :count]
     return np.take_along_axis(values, index, -1), index
+
+
+def places_in(ordered: Array, values: Array) -> Array:
+    """For each of the `values`, the first place in `ordered` whose entry is no less."""
+    if not is_jax(ordered, values):
+        return np.searchsorted(np.asarray(ordered), np.asarray(values))
+    is_short = len(ordered).bit_length() <= device_tuning().unrolled_steps
+    return jnp.searchsorted(ordered, values, method="scan_unrolled" if is_short else "scan")
 
 
 def middle_values(sizes: Array, count: Array, guess: Array) -> tuple[Array, Array]:

@@ -1,9 +1,10 @@
 """Every size at which the library changes how it computes.
 
-The sizes suit a CPU's caches and registers. Code reads them as `sizes.NAME` at the time of use,
-but a module's `Work` constants take theirs on import.
-Only those under "Lengths of sums" bear on accuracy.
+Code reads them as `sizes.NAME` at the time of use. Those that depend on the platform are in
+`Tuning`, at the end. Only the lengths of sums bear on accuracy.
 """
+
+from typing import NamedTuple
 
 MIB = 2**20
 
@@ -22,15 +23,8 @@ MAX_PROGRAMS = 128
 
 # Tiles
 
-# A tile fits the last-level cache, yet is worth waking a thread for.
-TILE_BYTES = 4 * MIB
-# The same for QR and iteration, which keep several copies of the rows.
-REPAIR_BYTES = MIB
-# A call from the host costs a tenth of a millisecond, so a compiled tile is up to this many times
-# larger. It is halved, down to the plain size, while more than this share of the work is repeated.
-TILES_PER_CALL, TILE_WASTE = 4, 1 / 5
-# Under this size a tile costs little more than the traced loop that visits it.
-SMALL_TILE_BYTES = 32 * 2**10
+# A compiled tile of NumPy data is halved while more than this share of the work is repeated.
+TILE_WASTE = 1 / 5
 # A traced repair takes about this share of its batch at once, which bounds the work on padding.
 SECOND_RUNG_SHARE, THIRD_RUNG_SHARE, REWEIGHTING_SHARE = 1 / 16, 1 / 128, 1 / 8
 # The arrays of about p × p numbers that the first rung keeps alive for each problem.
@@ -39,12 +33,12 @@ WORKSPACE_MATRICES = 2
 UNTILED_TILES = 8
 # Targets that share a design go through QR in blocks of at least this many.
 TARGET_BLOCK = 16
-# Partial sums of more than this size are added as they come, and not kept.
-STACKED_BYTES = 8 * MIB
 # Compiled row counts are at least MIN_ROWS, and have so many steps in each doubling.
 MIN_ROWS, DENSE_ROW_STEPS, GATHERED_ROW_STEPS = 16, 16, 2
 # JAX uses a NumPy buffer where it lies only if its address is a multiple of this.
 ALIGNMENT = 64
+# Under this size, JAX's copy of a buffer costs less than aligning it.
+ALIGNED_BYTES = 32 * 2**10
 # A tile is mostly one core's work, and past this many threads copying saturates the memory.
 MAX_THREADS = 8
 # With more columns BLAS runs threads of its own, and ours would only contend with them.
@@ -52,10 +46,6 @@ THREADED_COLUMNS = 32
 
 # Lengths of sums
 
-# Rows summed one after another. Equal terms bias the rounding, by up to a quarter of this in eps.
-SERIAL_ROWS = 256
-# The same for a library's matrix product, which splits its own sums.
-PRODUCT_ROWS = 2048
 # Rows in one block of doubled sums, whose error is this many times eps².
 DOUBLED_ROWS = 1024
 # Rows in one block of a pass whose rounding does not matter.
@@ -71,8 +61,6 @@ MANTISSA_BLOCK = 64
 
 # Kernels
 
-# Sums that one fused loop carries; more than this no longer fit in the registers.
-SUMS_PER_PASS = 15
 # Up to this many columns, fused loops beat a library's matrix product.
 FUSED_COLUMNS = 8
 # Under this many rows in all, a library's product is as fast, and compiles much sooner.
@@ -81,12 +69,10 @@ MIN_FUSED_ROWS = 4096
 UNROLLED_TERMS = 16
 # Under this many matrices, LAPACK's cost per call is less than that of single columns.
 UNROLLED_BATCH = 256
-# For so many matrices of so few columns, loops across the batch beat a call to LAPACK for each.
-ACROSS_BATCH, ACROSS_COLUMNS = 64, 24
+# From this many matrices on, loops across the batch beat a call to LAPACK for each.
+ACROSS_BATCH = 64
 # The pairwise products of a shared X are tabulated if they hold at most this many numbers a row.
 MAX_TABLE_WIDTH = 4096
-# From this many columns on, the arithmetic that symmetry saves XLA outweighs the copy it needs.
-SYMMETRIC_COLUMNS = 192
 # Up to this many columns, BLAS is faster on short blocks, for which it starts no threads.
 SHORT_BLOCK_COLUMNS = 32
 # NumPy inverts a larger triangle by halves, since it would take it for a full matrix.
@@ -102,12 +88,8 @@ NARROW_RIDGE_COLUMNS = 32
 
 # Padding groups by this many rows in all costs less than one more tile.
 FREE_PADDING = 2**14
-# Steps in a lane of the window scan: longer ones hand less on, but fewer fit the cache.
-LANE = 32
 # Fewer lanes than this do not fill the vector registers.
 MIN_LANES = 8
-# The sums of one scan, of which it keeps three, fit the second-level cache.
-SCAN_BYTES = MIB // 2
 # Scans in one tile from the host, which share the cost of a call. NumPy runs them as one.
 SCANS_PER_TILE = 8
 # If so many of the longest block fit in a scan, padding to keep blocks whole wastes little.
@@ -120,8 +102,8 @@ SHORT_WINDOW = 256
 GATHERED_ROWS = 2**22
 # Rows in a leaf of the tree of windows: about as many as repay a call to LAPACK.
 TREE_LEAF = 16
-# Triangles of that tree that are factored at once, in a traced loop and on the host.
-TRACED_TREE_TILE, HOST_TREE_TILE = 64, 1024
+# Triangles of that tree that the host factors at once.
+HOST_TREE_TILE = 1024
 # A stream's chunk is summarised in slices of this size, so that QR rereads only what is cached.
 STREAM_BYTES = 32 * MIB
 
@@ -131,3 +113,79 @@ STREAM_BYTES = 32 * MIB
 FRAME_ROWS = 4096
 # Integers that span at most this many values for each row are numbered by a table, not a sort.
 DENSE_SPAN = 4
+
+
+class Tuning(NamedTuple):
+    """The sizes that depend on the platform. NumPy goes by those of the CPU."""
+
+    # A tile fits a CPU's last-level cache, yet is worth waking a thread for. On a GPU tiles run
+    # one after another, and serve only to bound the memory.
+    tile_bytes: int
+    # The same for QR and iteration, which keep several copies of the rows.
+    repair_bytes: int
+    # Under this size a tile costs little more than the traced loop that visits it.
+    small_tile_bytes: int
+    # The least share of its batch that a traced repair takes at once. Each trip makes a GPU wait.
+    least_share: float
+    # A call from the host has a fixed cost, so it takes up to this many of NumPy's tiles.
+    tiles_per_call: int
+    # Partial sums of more than this size are added as they come, and not kept.
+    stacked_bytes: int
+    # Rows in one fused sum. A CPU adds them one after another, and equal terms then bias the
+    # rounding, by up to a quarter of this in eps. A GPU adds them as a tree.
+    serial_rows: int
+    # Rows in one matrix product. A CPU's library splits its own sums, and a GPU's does not.
+    product_rows: int
+    # Sums that one fused loop carries; more than this no longer fit in the registers.
+    sums_per_pass: int
+    # Up to this many columns, Cholesky runs as loops across the batch.
+    across_columns: int
+    # From this many columns on, the arithmetic that symmetry saves XLA outweighs the copy it needs.
+    symmetric_columns: float
+    # Steps in a lane of the window scan. Longer ones hand less on, but fewer of them fit a CPU's
+    # cache, and a GPU launches each step.
+    lane: int
+    # Loops of up to this many light steps are written out, so that XLA can fuse them.
+    unrolled_steps: int
+    # The sums of one scan, of which it keeps three, fit a CPU's second-level cache.
+    scan_bytes: int
+    # Triangles of the tree of windows that a traced loop factors at once.
+    tree_tile: int
+
+
+CPU = Tuning(
+    tile_bytes=4 * MIB,
+    repair_bytes=MIB,
+    small_tile_bytes=32 * 2**10,
+    least_share=0,
+    tiles_per_call=4,
+    stacked_bytes=8 * MIB,
+    serial_rows=256,
+    product_rows=2048,
+    sums_per_pass=15,
+    across_columns=24,
+    symmetric_columns=192,
+    lane=32,
+    unrolled_steps=1,
+    scan_bytes=MIB // 2,
+    tree_tile=64,
+)
+GPU = Tuning(
+    tile_bytes=1024 * MIB,
+    repair_bytes=256 * MIB,
+    small_tile_bytes=4 * MIB,
+    least_share=1 / 4,
+    tiles_per_call=8,
+    stacked_bytes=1024 * MIB,
+    serial_rows=512,
+    product_rows=512,
+    sums_per_pass=55,
+    across_columns=0,
+    symmetric_columns=float("inf"),
+    lane=8,
+    unrolled_steps=32,
+    scan_bytes=512 * MIB,
+    tree_tile=16384,
+)
+# By the name that JAX gives a device's platform. Any other accelerator is taken for a GPU.
+BY_PLATFORM = {"cpu": CPU}

@@ -2,7 +2,6 @@
 
 import dataclasses
 
-from .._kernels import sizes
 from .._kernels.arrays import Array, namespace
 from .._runners.runner import Runner, Work
 from .._sources.dense import Dense
@@ -40,7 +39,7 @@ class ConjugateGradient:
 
     @property
     def work(self) -> Work:
-        return Work(4, sizes.REPAIR_BYTES)
+        return Work(4, copies=True)
 
     def solve(self, run: Runner, keep: Keep) -> Solved:
         def step(tile: Runner) -> Solved:

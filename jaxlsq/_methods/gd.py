@@ -6,7 +6,6 @@ from typing import NamedTuple
 
 import numpy as np
 
-from .._kernels import sizes
 from .._kernels.arrays import Array, join, nonzero
 from .._kernels.doubled import times_power_of_two
 from .._kernels.lazy import jax, jnp, lax
@@ -92,7 +91,7 @@ class GradientDescent:
     @property
     def work(self) -> Work:
         """It is always compiled, since `jax.grad` drives it."""
-        return Work(np.inf, sizes.REPAIR_BYTES)
+        return Work(np.inf, copies=True)
 
     def solve(self, run: Runner, keep: Keep) -> Solved:
         count = run.source.spec.intercept + run.source.features

@@ -29,9 +29,9 @@ from .._stages.spec import Keep, Spec
 from .._status import Status
 from .targets import map_blocks, repair
 
-FIRST_RUNG = Work(1, sizes.TILE_BYTES, sums_only=True)
-SECOND_RUNG = Work(1, sizes.TILE_BYTES, sizes.SECOND_RUNG_SHARE)
-THIRD_RUNG = Work(4, sizes.REPAIR_BYTES, sizes.THIRD_RUNG_SHARE)
+FIRST_RUNG = Work(1, sums_only=True)
+SECOND_RUNG = Work(1, sizes.SECOND_RUNG_SHARE)
+THIRD_RUNG = Work(4, sizes.THIRD_RUNG_SHARE, copies=True)
 
 
 class HasMoments(Protocol):
@@ -67,13 +67,13 @@ class Ladder:
 
     Attributes:
         goal: What the normal equations are held to; None to begin at the third rung.
-        has_third: Whether to go on to it. If not, what needs it is `ILL_CONDITIONED`.
+        last: The last rung that it climbs to. What needs a later one is `ILL_CONDITIONED`.
         always_svd: Whether it takes the SVD even where the rank is certain.
         slack: The relative error, in eps, to which it refines; None for no refinement.
     """
 
     goal: Goal | None
-    has_third: bool = True
+    last: int = 3
     always_svd: bool = False
     slack: float | None = None
 
@@ -85,13 +85,13 @@ class Ladder:
         if not source.has_moments or (source.rereads and self._skips_to_third(source)):
             return map_blocks(run, third, THIRD_RUNG)
         solved, flags = run.map(functools.partial(self._first_two, keep), work=FIRST_RUNG)
+        if self.last == 1:  # The caller climbs again, so the cause need not be found.
+            return solved.with_status(status_where((flags, Status.ILL_CONDITIONED)))
         if not source.rereads:  # Its flagged problems come from a source that has more.
             again = functools.partial(self.solve, keep=keep)
             return run.where(flags.any(-1), again, solved, work=THIRD_RUNG._replace(cost=1))
-        if self.has_third:
+        if self.last == 3:
             return repair(run, flags, third, solved, THIRD_RUNG)
-        if self.goal is Goal.DESCENT:  # The caller climbs again, so the cause need not be found.
-            return solved.with_status(status_where((flags, Status.ILL_CONDITIONED)))
         return run.where(flags.any(-1), _give_up, solved, solved, flags, work=THIRD_RUNG)
 
     def _skips_to_third(self, source: Dense) -> bool:
@@ -111,6 +111,9 @@ class Ladder:
             self.goal is Goal.HALF_DIGITS and source.spec.keep > Keep.COEF
         )
         has_second = has_second and source.rereads
+        if self.last == 1:
+            solved, needs, _ = run.call(_first_rung, goal=self.goal, keep=keep, hands_on=False)
+            return solved, run.read(needs) >= (Need.RSS if has_second else Need.STEP)
         # A compiled call would spend a fifth of its time on handing out a small factor.
         is_cheap = has_second and run.compiles and source.features <= sizes.FUSED_COLUMNS
         hands_on = has_second and (keep is Keep.COVARIANCE or not is_cheap)

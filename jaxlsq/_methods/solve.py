@@ -40,7 +40,7 @@ class Method(Protocol):
 METHODS: dict[str, Method] = {
     # Stopping at 16 eps saves most problems a step.
     "auto": Ladder(Goal.PROMISE, slack=16),
-    "cholesky": Ladder(Goal.HALF_DIGITS, has_third=False),
+    "cholesky": Ladder(Goal.HALF_DIGITS, last=2),
     "qr": Ladder(None),
     "pinv": Ladder(None, always_svd=True),
     "gd": GradientDescent(),

@@ -22,6 +22,7 @@ from .._kernels.doubled import exponent, times_power_of_two
 from .._kernels.factorisations import qr, svd
 from .._kernels.jacobi import orthogonalise_rows
 from .._kernels.loops import cond
+from .._kernels.platforms import tuning
 from .._kernels.products import dot, matmul, norm
 from .._kernels.selection import top
 from .._methods.batching import batched
@@ -73,8 +74,8 @@ def ridge_path(run: Runner) -> Path:
     if math.prod(source.batch) * source.targets == 0:
         return for_no_problems(lambda one: ridge_path(run.over(one)), source)
     size = GRID_SIZE if source.spec.penalties is None else source.spec.penalties.shape[-1]
-    quick = Work(4, sizes.TILE_BYTES, columns=size)
-    careful = Work(4, sizes.REPAIR_BYTES, sizes.THIRD_RUNG_SHARE)
+    quick = Work(4, columns=size)
+    careful = Work(4, sizes.THIRD_RUNG_SHARE, copies=True)
 
     def climb(designs: Dense) -> Path:
         own = run.over(designs)
@@ -125,7 +126,7 @@ def _by_cholesky(source: Dense) -> tuple[Path, Array]:
     limit = spec.eps**-DIGITS_LOST
     least_free = (bounds.inflation * bounds.magnitude / solved.residual).max(-1) / limit
     constants = factor.centre, solved.y_mean, basis, c, _shrinkage(ratio), least_free
-    press, rss, cancelled = source.merged(_errors, add_up, *constants, block=sizes.PRODUCT_ROWS)
+    press, rss, cancelled = source.merged(_errors, add_up, *constants)
     doubtful = (cancelled > 0) | ~(s[..., -1] <= limit * s[..., 0])
     means = None
     if factor.centre is not None:
@@ -199,7 +200,7 @@ def _by_qr(source: Dense) -> Path:
 
     penalties, ratio = _penalties(spec, s, power + scaling.w[..., None])
     rows = Rows(join([free[..., None], U]), r, w, source.rows.dtype)
-    press = merge_rows(visit, add_up, rows, c, _shrinkage(ratio), block=sizes.PRODUCT_ROWS)
+    press = merge_rows(visit, add_up, rows, c, _shrinkage(ratio), block=tuning(c).product_rows)
     means = means and means._replace(x=times_power_of_two(means.x, relative))
     spectrum = _Spectrum(s, Vt.mT / s[..., None, :], c, means, scaling.nobs)
     path = _assemble(spectrum, penalties, ratio, press, dot(r, r, -2))

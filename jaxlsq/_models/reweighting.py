@@ -42,9 +42,9 @@ HANDOVER = 0.05
 # A tile iterates until this share of it is left unfinished. Those are then gathered afresh, so that
 # a slow problem does not keep its neighbours iterating.
 STRAGGLERS = 1 / 8
-WORK = Work(4, sizes.TILE_BYTES, sizes.REWEIGHTING_SHARE)
+WORK = Work(4, sizes.REWEIGHTING_SHARE)
 # A step needs only half the digits, since the next one mends the rest.
-WITH_QR, WITHOUT_QR = Ladder(Goal.DESCENT), Ladder(Goal.DESCENT, has_third=False)
+WITH_QR, WITHOUT_QR = Ladder(Goal.DESCENT), Ladder(Goal.DESCENT, last=1)
 
 
 @dataclasses.dataclass(frozen=True)

@@ -18,7 +18,7 @@ T = TypeVar("T")
 
 def aligned_empty(shape: Sequence[int], dtype: np.dtype) -> np.ndarray:
     size = math.prod(shape) * dtype.itemsize
-    if size <= sizes.SMALL_TILE_BYTES:
+    if size <= sizes.ALIGNED_BYTES:
         return np.empty(shape, dtype)
     raw = np.empty(size + sizes.ALIGNMENT, np.uint8)
     start = -raw.ctypes.data % sizes.ALIGNMENT

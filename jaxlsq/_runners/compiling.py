@@ -55,10 +55,14 @@ def at_once(device: Any) -> Iterator[None]:
         yield
 
 
+def has_tracers(tree: Any) -> bool:
+    return any(isinstance(a, Tracer) for a in trees.leaves(tree))
+
+
 def in_host_memory(tree: Any) -> bool:
     """Whether NumPy can read all the JAX arrays of `tree` where they lie: on one CPU device."""
     arrays = list(filter(is_jax, trees.leaves(tree)))
-    if any(isinstance(a, Tracer) for a in arrays):
+    if has_tracers(arrays):
         return False
     devices = set(itertools.chain.from_iterable(a.devices() for a in arrays))
     explicit = any(isinstance(a.sharding, jax.NamedSharding) for a in arrays)

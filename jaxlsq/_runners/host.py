@@ -15,7 +15,7 @@ import numpy as np
 
 from .._kernels import sizes, trees
 from .._kernels.arrays import is_jax, power_of_two
-from .._kernels.lazy import jax
+from .._kernels.platforms import device_for_numpy, tuning_of
 from .buffers import Buffers, aligned_empty
 from .compiling import at_once, compiled
 from .picking import flatten, pick, spread
@@ -73,7 +73,7 @@ class Host(NamedTuple):
         if not large:
             results = step(Host(self.source, is_tile=self.is_tile), *given)
         else:
-            with at_once(_default_device()):
+            with at_once(device_for_numpy()):
                 run = Host(self.source, compiles=True, is_tile=True, loops=work)
                 results = run.read(step(run, *given))
         return spread(results, self.source.batch) if self.source.batch else results
@@ -96,13 +96,13 @@ class Host(NamedTuple):
         if not any(piece.compiles for piece in pieces):
             in_threads(visit, pieces, columns=self.source.features)
         else:
-            in_threads(visit, pieces, within=functools.partial(at_once, _default_device()))
+            in_threads(visit, pieces, within=functools.partial(at_once, device_for_numpy()))
         return out.whole()
 
 
-def _default_device() -> Any:
-    config: Any = jax.config  # Before JAX 0.12, its options are not declared.
-    return config.jax_default_device
+def compiled_tuning() -> sizes.Tuning:
+    """The sizes for the device on which the host's compiled stages run."""
+    return tuning_of(device_for_numpy())
 
 
 def _looped(source: Any, *given: Any, stage: Callable[..., T], work: Work, **static: Any) -> T:

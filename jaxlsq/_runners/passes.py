@@ -10,10 +10,11 @@ from typing import Any, TypeVar
 
 import numpy as np
 
-from .._kernels import sizes, trees
+from .._kernels import trees
 from .._kernels.arrays import Array, is_jax, namespace, only
 from .._kernels.doubled import Doubled
 from .._kernels.lazy import jax, jnp, lax
+from .._kernels.platforms import tuning
 from .._kernels.reductions import add_blocks
 from .._stages.rows import Rows
 from .threads import in_threads
@@ -38,7 +39,7 @@ def merge_rows(
     visit, firsts = _tiles(function, merge, rows, constants, block)
     p, k = rows.X.shape[-1], rows.Y.shape[-1]
     each = math.prod(rows.batch) * (p + 1) * (p + k) * rows.dtype.itemsize
-    most = max(sizes.STACKED_BYTES // each, 2)
+    most = max(tuning(rows.X).stacked_bytes // each, 2)
 
     def on_host(firsts: np.ndarray) -> T:
         if len(firsts) > most:
@@ -70,13 +71,14 @@ def _tiles(
 ) -> tuple[Callable[[Any], T], np.ndarray]:
     """What gives the merged result of the tile that begins at a row, and where the tiles begin."""
     xp, n, axis = namespace(rows.X), rows.X.shape[-2], rows.X.ndim - 2
-    tiles = math.ceil(math.prod(rows.batch) * n * rows.row_bytes / sizes.TILE_BYTES)
+    tiles = math.ceil(math.prod(rows.batch) * n * rows.row_bytes / tuning(rows.X).tile_bytes)
     tiles = min(tiles, math.ceil(n / block))
-    if tiles == 1 and n % math.ceil(n / block):
-        tiles = 2
     blocks = math.ceil(n / tiles / block)
+    if tiles == 1:  # A few more blocks may leave no rows over.
+        blocks = next((count for count in range(blocks, 2 * blocks) if n % count == 0), blocks)
     height = math.ceil(n / tiles / blocks)
     size, before = blocks * height, (slice(None),) * axis
+    rows, n = rows.padded(size), max(n, size)
     constants = trees.map(lambda c: c[(*before, None)], constants)
 
     def in_blocks(a: Array) -> Array:

@@ -6,6 +6,7 @@ from typing import Any, NamedTuple, Protocol, TypeVar
 import numpy as np
 
 from .._kernels.arrays import Array
+from .._kernels.sizes import Tuning
 from .buffers import Buffers
 
 T = TypeVar("T")
@@ -18,10 +19,13 @@ class Work(NamedTuple):
     """What a step is like, from which a runner sizes its tiles and decides whether to compile."""
 
     cost: float  # how many first rungs' worth of time compiling saves; infinite if it needs JAX
-    tile_bytes: int
     share: float = 1.0  # of the batch that a traced `where` takes at once
     columns: int = 0  # numbers that it keeps for each row, beside X and Y
     sums_only: bool = False  # whether it can read the rows where they lie
+    copies: bool = False  # whether it keeps several copies of the rows
+
+    def tile_bytes(self, tuning: Tuning) -> int:
+        return tuning.repair_bytes if self.copies else tuning.tile_bytes
 
 
 class Span(NamedTuple):

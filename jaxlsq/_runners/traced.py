@@ -4,9 +4,10 @@ import math
 from collections.abc import Callable
 from typing import Any, NamedTuple, TypeVar
 
-from .._kernels import sizes, trees
+from .._kernels import trees
 from .._kernels.arrays import Array, choose
 from .._kernels.lazy import JaxArray, jax, jnp, lax
+from .._kernels.platforms import device_tuning
 from .picking import flatten, pick, spread
 from .runner import Span, Step, TracedSource, Work
 
@@ -64,8 +65,9 @@ class Traced(NamedTuple):
         flags, state = spread((flags, state), batch)
         source, start = self.within or (self.source.repairs(flags), jnp.int32(0))
         count, each = math.prod(batch), source.problem_bytes(work)
-        size = max(math.ceil(count * work.share), sizes.SMALL_TILE_BYTES // each)
-        size = max(min(size, sizes.TILE_BYTES // each), 1)
+        tuning = device_tuning()
+        size = math.ceil(count * max(work.share, tuning.least_share))
+        size = max(min(max(size, tuning.small_tile_bytes // each), tuning.tile_bytes // each), 1)
 
         def redo(index: Array) -> T:
             return step(Traced(source.part(start + index)), *pick(given, batch, index))
@@ -85,20 +87,22 @@ class Traced(NamedTuple):
 
 def update(function: Callable[[Array], T], state: T, flags: Array, size: int) -> T:
     """Replace the flagged entries of `state` by `function(index)`, `size` of them at a time."""
-    total, queue = flags.sum(dtype=jnp.int32), jnp.zeros(len(flags), jnp.int32)
-    queue = lax.cond(total > 0, lambda: _flagged_first(flags), lambda: queue)
+    total = flags.sum(dtype=jnp.int32)
 
-    def step(carry: tuple[Array, T]) -> tuple[Array, T]:
-        done, state = carry
+    def step(carry: tuple[Array, Array, T]) -> tuple[Array, Array, T]:
+        done, queue, state = carry
+        # The first trip makes the queue, so that with no flags there is one decision to wait for.
+        queue = lax.cond(done == 0, lambda: _flagged_first(flags), lambda: queue)
         # A short last tile repeats an entry, and writes the same result again.
         index = queue[jnp.minimum(done + jnp.arange(size, dtype=jnp.int32), total - 1)]
 
         def put(whole: JaxArray, part: Array) -> Array:
             return whole.at[index].set(part, mode="promise_in_bounds", wrap_negative_indices=False)
 
-        return done + size, trees.map(put, state, spread(function(index), (size,)))
+        return done + size, queue, trees.map(put, state, spread(function(index), (size,)))
 
-    return lax.while_loop(lambda carry: carry[0] < total, step, (jnp.int32(0), state))[1]
+    start = jnp.int32(0), jnp.zeros(len(flags), jnp.int32), state
+    return lax.while_loop(lambda carry: carry[0] < total, step, start)[2]
 
 
 def _flagged_first(flags: Array) -> Array:

@@ -9,12 +9,13 @@ from typing import Any, ClassVar, Self, TypeVar
 import numpy as np
 
 from .._kernels import gram, sizes, trees
-from .._kernels.arrays import Array, namespace, pad, power_of_two
+from .._kernels.arrays import Array, namespace, power_of_two
 from .._kernels.doubled import Doubled
 from .._kernels.gram import Moments
+from .._kernels.platforms import device_tuning, tuning
 from .._kernels.trees import static
 from .._runners.buffers import Buffers
-from .._runners.host import cut, padded_rows
+from .._runners.host import compiled_tuning, cut, padded_rows
 from .._runners.passes import add_up, merge_rows
 from .._runners.picking import pick
 from .._runners.runner import Piece, Selection, Work
@@ -88,13 +89,7 @@ class Dense:
 
     def with_rows(self, least: int) -> Self:
         """With enough rows of weight zero to make at `least` so many."""
-        rows, axis = self.rows, len(self.batch)
-        if (missing := least - rows.X.shape[-2]) <= 0:
-            return self
-        if rows.weights is None:
-            ones = namespace(rows.X).ones((*[1] * axis, rows.X.shape[-2]), rows.dtype)
-            rows = rows.replace(weights=ones)
-        return self.replace(rows=trees.map(lambda a: pad(a, axis, after=missing), rows))
+        return self if least <= self.rows_in_all else self.replace(rows=self.rows.padded(least))
 
     def with_features(self) -> Self:
         """With one penalised column of zeros if it has no feature, which changes nothing else."""
@@ -112,9 +107,17 @@ class Dense:
         return own
 
     def merged(
-        self, function: Callable[..., T], merge: Callable[[T], T], *constants: Any, block: int
+        self,
+        function: Callable[..., T],
+        merge: Callable[[T], T],
+        *constants: Any,
+        block: int | None = None,
     ) -> T:
-        """One pass: `function(rows, *constants)` on blocks of rows, merged."""
+        """One pass: `function(rows, *constants)` on blocks of rows, merged.
+
+        By default a `block` has as many rows as one matrix product may add up.
+        """
+        block = tuning(self.rows.X).product_rows if block is None else block
         own = merge_rows(function, merge, self.rows, *constants, block=block)
         return self.with_other_devices(merge, own)
 
@@ -123,7 +126,7 @@ class Dense:
         rows, origin = self.rows, self._rough_means() if self.spec.intercept else None
         function, block = normal.moments, gram.block_rows(rows.X, rows.Y)
         if self._is_tabulated:
-            function, block = normal.shared_moments, sizes.PRODUCT_ROWS
+            function, block = normal.shared_moments, tuning(rows.X).product_rows
             origin = origin and origin._replace(x=normal.common_shift(origin.x, rows.X.shape[:-2]))
         function = functools.partial(function, likelihood=self.spec.likelihood)
         return self.merged(function, add_up, origin, block=block), origin
@@ -146,9 +149,7 @@ class Dense:
         return means(*self.with_other_devices(add_up, first_moments(*sample.counted())))
 
     def gradient(self, solved: Solved) -> newton.Gradient:
-        return self.merged(
-            newton.gradient, add_up, newton.Line.of(solved), block=sizes.PRODUCT_ROWS
-        )
+        return self.merged(newton.gradient, add_up, newton.Line.of(solved))
 
     def survey(self) -> Scaling:
         """Find the units of each problem, and whether its data are valid."""
@@ -193,18 +194,19 @@ class Dense:
     def tile_size(self, work: Work) -> int:
         """Inside a trace. Touching fresh memory costs more than arithmetic, so tiles are small."""
         X, Y, count = self.rows.X, self.rows.Y, math.prod(self.batch)
+        tile_bytes = device_tuning().tile_bytes
         as_given = self.rows.weights is None and self.rows.drop is Drop.NOTHING
         as_given = (as_given and not self.spec.intercept) or gram.is_fused(X, Y)
         is_copied = not as_given or X.shape[-2] > gram.block_rows(X, Y)
         if not work.sums_only or self._is_tabulated or self.is_wide or is_copied:
-            return sizes.TILE_BYTES // self.problem_bytes(work)
-        fitting = sizes.TILE_BYTES // (self._workspace * self.rows.dtype.itemsize)
+            return tile_bytes // self.problem_bytes(work)
+        fitting = tile_bytes // (self._workspace * self.rows.dtype.itemsize)
         if gram.is_one_pass(X, Y, self.spec.intercept):
             return fitting
         # Cutting tiles copies X, which is worth avoiding if the whole workspace is small.
         if count <= fitting * (sizes.UNTILED_TILES if gram.is_fused(X, Y) else 1):
             return count
-        return sizes.TILE_BYTES // self.problem_bytes(work)
+        return tile_bytes // self.problem_bytes(work)
 
     def part(self, selection: Selection) -> Self:
         return pick(self, self.batch, selection)
@@ -215,7 +217,7 @@ class Dense:
     def saving(self) -> float:
         """NumPy rows that are one tall problem, or have many columns, are left to BLAS."""
         count, each = math.prod(self.batch), self.problem_bytes()
-        is_tall = count == 1 or 2 * each > sizes.TILE_BYTES
+        is_tall = count == 1 or 2 * each > sizes.CPU.tile_bytes
         has_many_targets = self.targets >= max(self.rows_in_all, sizes.UNROLLED_BATCH)
         if self._is_tabulated:
             each = self.rows_in_all * self.targets * self.rows.dtype.itemsize
@@ -227,13 +229,14 @@ class Dense:
 
     def is_one_tile(self, work: Work) -> bool:
         count = math.prod(self.batch)
-        return count == 1 or count * self.problem_bytes(work) <= work.tile_bytes
+        return count == 1 or count * self.problem_bytes(work) <= work.tile_bytes(sizes.CPU)
 
     def pieces(self, chosen: np.ndarray | None, work: Work, large: bool) -> Iterator[Piece]:
-        count, most = math.prod(self.batch), work.tile_bytes // self.problem_bytes(work)
+        count, most = math.prod(self.batch), work.tile_bytes(sizes.CPU) // self.problem_bytes(work)
         most = min(most, power_of_two(count))
         some = count if chosen is None or len(chosen) == count else chosen
-        for tile in cut(some, most, work, large=large, tiles=sizes.TILES_PER_CALL):
+        tiles = compiled_tuning().tiles_per_call if large else 1
+        for tile in cut(some, most, work, large=large, tiles=tiles):
             yield Piece(*tile, functools.partial(self._load, tile.picked, tile.compiles))
 
     def _load(self, picked: Selection, compiles: bool, buffers: Buffers) -> Self:

@@ -18,6 +18,7 @@ import numpy as np
 
 from .._kernels import sizes, trees
 from .._kernels.arrays import Array, namespace
+from .._kernels.selection import places_in
 from .._stages.rows import Rows
 
 
@@ -30,7 +31,7 @@ class Decay(NamedTuple):
 
 
 class Steps(NamedTuple):
-    """Arrays `[scans, lanes, LANE]`, or one scan of them. The row −1 is none."""
+    """Arrays `[scans, lanes, lane]`, or one scan of them. The row −1 is none."""
 
     enter: Array  # the row that enters, whose window this step gives
     leave: Array | None  # the oldest row of the suffix; None if no row ever leaves
@@ -54,13 +55,15 @@ def plan(
     start: np.ndarray,
     clock: tuple[np.ndarray, float] | None,
     dtype: np.dtype,
+    lane: int,
     shape_for: Callable[[int], tuple[int, int]],
 ) -> Plan:
     """Plan the scans for starts that never fall, under any `clock`.
 
     A clock is `(ticks, rate)`: a row's weight halves each time `ticks · rate` grows by one.
 
-    `shape_for(count)` gives the shape `(scans, lanes)` that holds at least `count` lanes.
+    `shape_for(count)` gives the shape `(scans, lanes)` that holds at least `count` lanes, each of
+    `lane` steps.
     """
     n = len(start)
     # A block lasts as long as its first row stays in the window.
@@ -76,7 +79,7 @@ def plan(
     lengths = np.add.reduceat(counts, first)
     longest, capacity = (
         int(lengths.max()),
-        sizes.LANE * shape_for(math.ceil(lengths.sum() / sizes.LANE))[1],
+        lane * shape_for(math.ceil(lengths.sum() / lane))[1],
     )
     whole = gone.any() and clock is None and longest * sizes.BLOCKS_IN_SCAN <= capacity
     if whole:
@@ -86,8 +89,8 @@ def plan(
             filled = ends[block - 1]
     step_of_row = counts.cumsum(dtype=np.int32) - counts
     total = int(step_of_row[-1] + counts[-1])
-    scans, width = shape_for(math.ceil(total / sizes.LANE))
-    size = scans * width * sizes.LANE
+    scans, width = shape_for(math.ceil(total / lane))
+    size = scans * width * lane
     counts[-1] += size - total
 
     enter = np.full(size, -1, np.int32)
@@ -111,8 +114,8 @@ def plan(
             decay = Decay(decay.step, between(ticks[leave], origin), between(origin, now))
     numbers = np.arange(len(first), dtype=np.int32).repeat(lengths)
     steps = Steps(enter, leave, begins, numbers, decay)
-    steps = trees.map(lambda a: a.reshape(scans, width, sizes.LANE), steps)
-    rounds = (longest // sizes.LANE + 1).bit_length()
+    steps = trees.map(lambda a: a.reshape(scans, width, lane), steps)
+    rounds = (longest // lane + 1).bit_length()
     return Plan(steps, first, start[first], step_of_row, rounds, bool(whole))
 
 
@@ -125,7 +128,7 @@ def anchored_steps(plan: Plan, table: Rows) -> Steps:
     xp, good = namespace(table.X), table.is_sound(with_targets=True)
     good = good if table.weights is None else good & (table.weights > 0)
     rank = good.cumsum(dtype=np.int32)
-    before, after = (xp.searchsorted(rank, rank[plan.heads] + extra) for extra in (0, 1))
+    before, after = places_in(rank, xp.stack([rank[plan.heads], rank[plan.heads] + 1]))
     inside = (rank[plan.heads] > 0) & (before >= plan.oldest)
     anchors = xp.where(inside, before, xp.minimum(after, len(rank) - 1)).astype(np.int32)
     return plan.steps._replace(anchor=anchors[plan.steps.anchor])

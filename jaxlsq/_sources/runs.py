@@ -55,7 +55,7 @@ class Runs(NamedTuple):
         least = self.table.X.shape[-1] + 1  # So that no tile is wide, and all factors are square.
         for height, members in buckets((self.stop - self.start)[runs], least):
             rows = padded_rows(height, sizes.GATHERED_ROW_STEPS) if large else height
-            most = sizes.TILE_BYTES // max(self._blank(rows).problem_bytes(work), 1)
+            most = sizes.CPU.tile_bytes // max(self._blank(rows).problem_bytes(work), 1)
             fills = large and (most > 1 or work.cost == np.inf)
             for tile in cut(runs[members], most, work, large=fills):
                 yield Piece(

@@ -32,7 +32,7 @@ class Handover(NamedTuple):
 
 
 class Lanes(NamedTuple):
-    """`Steps` with the rows in place of their numbers, as `[..., LANE, lanes]`."""
+    """`Steps` with the rows in place of their numbers, as `[..., lane, lanes]`."""
 
     enter: Rows
     leave: Rows | None
@@ -52,7 +52,7 @@ class Lanes(NamedTuple):
 def hand_over(table: Rows, spec: Spec, steps: Steps, rounds: int, group: int = 1) -> Handover:
     """The first pass, on a `group` of scans at a time. No block may span over `2**rounds` lanes."""
     xp, scans = namespace(table.X), len(steps.enter)
-    steps = trees.map(lambda a: a.reshape(scans // group, -1, sizes.LANE), steps)
+    steps = trees.map(lambda a: a.reshape(scans // group, -1, a.shape[-1]), steps)
     moving = spec.intercept and steps.leave is None
 
     def by_lane(a: Array) -> Array:
@@ -79,14 +79,14 @@ def _anchors(table: Rows, spec: Spec, index: Array) -> Array:
 
 
 def _before_head(head: Array) -> Array:
-    """Whether each step `[lanes, LANE]` comes before the first head of its lane."""
-    position = np.arange(sizes.LANE, dtype=np.int32)[None]
-    return position < namespace(head).where(head, position, sizes.LANE).min(-1, keepdims=True)
+    """Whether each step `[lanes, lane]` comes before the first head of its lane."""
+    position = np.arange(head.shape[-1], dtype=np.int32)[None]
+    return position < namespace(head).where(head, position, head.shape[-1]).min(-1, keepdims=True)
 
 
 def _from_last_head(head: Array) -> Array:
-    """Whether no head follows each step `[lanes, LANE]` in its lane."""
-    position = np.arange(sizes.LANE, dtype=np.int32)[None]
+    """Whether no head follows each step `[lanes, lane]` in its lane."""
+    position = np.arange(head.shape[-1], dtype=np.int32)[None]
     return position >= namespace(head).where(head, position, 0).max(-1, keepdims=True)
 
 
@@ -141,14 +141,15 @@ def _accumulate(
         own = far.plus(own) if moving else own._replace(totals=far.totals + own.totals)
         return own, reached & far_whole, None if decay is None else decay * far_decay
 
-    sums, _, _ = fold(double, (sums, whole, decay), 1 << xp.arange(rounds, dtype=np.int32))
+    distances = 1 << np.arange(rounds, dtype=np.int32)
+    sums, _, _ = fold(double, (sums, whole, decay), distances, is_light=True)
     # The first step of all is a head, so what rolls round to the first lane is never used.
     handed = trees.map(lambda a: xp.roll(a, 1, -1), sums)
     return handed._replace(totals=xp.where((lane > 0)[None], handed.totals, 0))
 
 
 def window_sums(lanes: Lanes, spec: Spec) -> Packed:
-    """The sums `[count, lanes, LANE]` of the window at each step of one scan."""
+    """The sums `[count, lanes, lane]` of the window at each step of one scan."""
     xp, head, decay, handed = namespace(lanes.head), lanes.head, lanes.decay, lanes.handed
     early, late = _before_head(head.T).T, _from_last_head(head.T).T
     p, dtype = lanes.enter.X.shape[-1], lanes.enter.dtype
@@ -180,9 +181,9 @@ def window_sums(lanes: Lanes, spec: Spec) -> Packed:
     older = None
     if lanes.leave is not None and suffix is not None:
         leaving = factors(lanes.leave, decay and decay.leaving), head, decay and decay.block
-        left, older = scan(backwards, suffix, leaving, reverse=True)
+        left, older = scan(backwards, suffix, leaving, reverse=True, is_light=True)
     entering = factors(lanes.enter), head, decay and decay.step, older
-    entered, windows = scan(forwards, prefix.totals, entering)
+    entered, windows = scan(forwards, prefix.totals, entering, is_light=True)
     if handed is None:  # What the lanes hand on is what their scans ended with.
         whole, rounds = early[-1], (head.shape[-1] // sizes.BLOCKS_IN_SCAN + 1).bit_length()
         before = _accumulate(Packed(entered, prefix.anchor), whole, None, rounds).totals

@@ -6,6 +6,7 @@ from collections.abc import Callable
 from .._kernels import sizes
 from .._kernels.arrays import Array
 from .._kernels.lazy import JaxArray, jax, jnp, lax
+from .._kernels.platforms import device_tuning
 from .._kernels.reductions import count_codes
 from .._stages import packed
 from .._stages.packed import Packed, Terms
@@ -40,20 +41,22 @@ def _add_up(
     Rounding grows with the length of a running sum, so a long group is dealt at random into short
     ones, whose totals are then added in the same way.
     """
-    if most <= sizes.SERIAL_ROWS:
+    # On any platform, a scatter adds the terms of a slot one after another.
+    serial = sizes.CPU.serial_rows
+    if most <= serial:
         return _scatter(terms, codes, groups, blank)
     n = len(codes)
     counts = count_codes(codes, groups)
     parts, slots = (
-        (counts + sizes.SERIAL_ROWS - 1) // sizes.SERIAL_ROWS,
-        n // sizes.SERIAL_ROWS + groups,
+        (counts + serial - 1) // serial,
+        n // serial + groups,
     )
     ends = parts.cumsum(dtype=jnp.int32)
     deal = (_scramble(jnp.arange(n, dtype=jnp.uint32)) >> 1).astype(jnp.int32)
     slot = jnp.where(codes < groups, ends[codes] - 1 - deal % jnp.maximum(parts[codes], 1), slots)
     totals = _scatter(terms, slot, slots, blank)
     owner = count_codes(ends, slots).cumsum(dtype=jnp.int32)
-    return _add_up(lambda i: totals[i], owner, groups, math.ceil(most / sizes.SERIAL_ROWS), blank)
+    return _add_up(lambda i: totals[i], owner, groups, math.ceil(most / serial), blank)
 
 
 def _scramble(bits: Array) -> Array:
@@ -65,7 +68,7 @@ def _scramble(bits: Array) -> Array:
 
 def _scatter(terms: Callable[[Array], Array], codes: Array, size: int, blank: Array) -> Array:
     n = len(codes)
-    steps = math.ceil(n * blank.nbytes / sizes.REPAIR_BYTES)
+    steps = math.ceil(n * blank.nbytes / device_tuning().repair_bytes)
     height = math.ceil(n / steps)
 
     @jax.checkpoint

@@ -8,6 +8,7 @@ from .._kernels import sizes, trees
 from .._kernels.arrays import Array
 from .._kernels.gram import Moments
 from .._kernels.lazy import jax, jnp, lax
+from .._kernels.platforms import device_tuning
 from .._runners.picking import pick
 from .._runners.runner import Selection, Span, Work
 from .._stages.packed import Packed
@@ -45,7 +46,7 @@ class Summed:
         return sizes.WORKSPACE_MATRICES * len(self.sums.totals) * self.sums.totals.dtype.itemsize
 
     def tile_size(self, work: Work) -> int:
-        return work.tile_bytes // self.problem_bytes(work)
+        return work.tile_bytes(device_tuning()) // self.problem_bytes(work)
 
     def part(self, span: Span) -> "Summed":
         sums = trees.map(lambda a: lax.dynamic_slice_in_dim(a, *span, 1), self.sums)

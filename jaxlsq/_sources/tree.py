@@ -14,6 +14,7 @@ from .._kernels import sizes, trees
 from .._kernels.arrays import Array, is_jax, namespace, pad
 from .._kernels.doubled import Doubled
 from .._kernels.loops import fold, while_loop
+from .._kernels.platforms import device_tuning
 from .._kernels.reductions import count_codes
 from .._runners.threads import in_threads
 from .._runners.traced import update
@@ -145,7 +146,7 @@ def _whole_leaves(start: Array, stop: Array) -> tuple[Array, Array]:
 def _update(function: Callable[[Array], Triangle], nodes: Triangle, flags: Array) -> Triangle:
     """`nodes`, with `function(index)` in the flagged ones."""
     if is_jax(flags):
-        return update(function, nodes, flags, min(sizes.TRACED_TREE_TILE, len(flags)))
+        return update(function, nodes, flags, min(device_tuning().tree_tile, len(flags)))
 
     def fill(index: np.ndarray) -> None:
         for whole, part in zip(nodes, function(index), strict=True):

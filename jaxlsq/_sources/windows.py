@@ -33,18 +33,19 @@ def plan_scans(
     clock: tuple[np.ndarray, float] | None,
     p: int,
     dtype: np.dtype,
+    tuning: sizes.Tuning,
     *,
     width: int = 1,
     group: int = 1,
 ) -> Plan:
     """For scans of `width` times the usual lanes, whose number is a multiple of `group`."""
-    most = width * sizes.SCAN_BYTES // (packed.count(p) * sizes.LANE * dtype.itemsize)
+    most = width * tuning.scan_bytes // (packed.count(p) * tuning.lane * dtype.itemsize)
 
     def shape_for(count: int) -> tuple[int, int]:
         lanes = max(power_of_two(min(most + 1, count)), sizes.MIN_LANES)
         return group * math.ceil(count / (lanes * group)), lanes
 
-    return plan(start, clock, dtype, shape_for)
+    return plan(start, clock, dtype, tuning.lane, shape_for)
 
 
 def all_window_sums(table: Rows, spec: Spec, plan: Plan, rounds: int) -> Packed:
@@ -122,7 +123,13 @@ class Windows:
         tile = tile if self.features <= sizes.FUSED_COLUMNS else 1
         width, group = (1, tile) if compiles else (tile, 1)
         found = plan_scans(
-            self.start, self.clock, table.X.shape[-1], table.dtype, width=width, group=group
+            self.start,
+            self.clock,
+            table.X.shape[-1],
+            table.dtype,
+            sizes.CPU,
+            width=width,
+            group=group,
         )
         steps = anchored_steps(found, table)
         handed = None if found.whole else hand_over(table, spec, steps, found.rounds, group)

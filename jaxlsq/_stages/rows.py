@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from .._kernels import sizes, trees
-from .._kernels.arrays import Array, is_jax, namespace, nonzero, only
+from .._kernels.arrays import Array, is_jax, namespace, nonzero, only, pad
 from .._kernels.products import dot, fused_vecmat, minus_row, vecmat
 from .._kernels.reductions import sum_of_logs
 from .._kernels.trees import static
@@ -69,6 +69,15 @@ class Rows:
     @property
     def row_bytes(self) -> int:
         return (self.X.shape[-1] + self.Y.shape[-1]) * self.dtype.itemsize
+
+    def padded(self, least: int) -> "Rows":
+        """With enough rows of weight zero to make at `least` so many."""
+        rows, axis, n = self, self.X.ndim - 2, self.X.shape[-2]
+        if least <= n:
+            return self
+        if self.weights is None:
+            rows = self.replace(weights=namespace(self.X).ones((*[1] * axis, n), self.dtype))
+        return trees.map(lambda a: pad(a, axis, after=least - n), rows)
 
     def row_weights(self) -> Array | None:
         """`[..., n]`: 0 where a row is dropped, NaN for a negative weight; None if all are 1."""

@@ -12,8 +12,9 @@ from typing import NamedTuple
 
 import numpy as np
 
-from .._kernels import sizes, trees
+from .._kernels import trees
 from .._kernels.arrays import Array, finite, is_jax, join, namespace, nonzero, only, pad
+from .._kernels.platforms import tuning
 from .._kernels.products import cross, dot, matmul, matvec
 from .._kernels.reductions import moving_sums, sum_by_code
 from .._runners.passes import add_up
@@ -23,7 +24,7 @@ from .._stages.rows import Origin, Rows
 from .._stages.solved import Centre, Solved, Spread
 from .inference import df_resid
 
-WORK = Work(1, sizes.TILE_BYTES)
+WORK = Work(1)
 
 
 class Whitened(NamedTuple):
@@ -42,9 +43,9 @@ class Whitened(NamedTuple):
 def _gram(A: Array) -> Array:
     """`AᵀA`, by blocks, so that its rounding does not grow with the number of rows."""
     *batch, n, q = A.shape
-    if n <= sizes.PRODUCT_ROWS:
+    if n <= (most := tuning(A).product_rows):
         return cross(A, A)
-    blocks = math.ceil(n / sizes.PRODUCT_ROWS)
+    blocks = math.ceil(n / most)
     return _gram(
         pad(A, -2, after=-n % blocks).reshape(*batch, blocks, math.ceil(n / blocks), q)
     ).sum(-3)
@@ -198,7 +199,7 @@ def with_sandwich(run: Runner, solved: Solved, kind: Kind) -> Solved:
 def _meat(source: Dense, fitted: _Fitted, *, kind: Sandwich) -> tuple[Array, Array | None]:
     rows = source.rows
     # XLA partitions and differentiates whole arrays better than a loop over their rows.
-    block = source.rows_in_all if is_jax(rows.X) else sizes.PRODUCT_ROWS
+    block = source.rows_in_all if is_jax(rows.X) else None
     rest = None if fitted.centre is None else source.merged(_rest, add_up, fitted, block=block)
     if isinstance(kind, HC):
         return source.merged(

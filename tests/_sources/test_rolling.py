@@ -86,7 +86,8 @@ def test_the_tree_gives_the_same_windows(kind, monkeypatch):
 
 @pytest.mark.parametrize("window", [50, 100])
 def test_windows_cross_tiles(window, monkeypatch):
-    monkeypatch.setattr(sizes, "SCAN_BYTES", 0)  # Tiles of 256 steps keep blocks of 64 whole.
+    # Tiles of 256 steps keep blocks of 64 whole.
+    monkeypatch.setattr(sizes, "CPU", sizes.CPU._replace(scan_bytes=0))
     x, y, w = series()
     f = fit_rolling(x, y, window, weights=w, min_obs=4)
     close(f.params, separately(x, y, (window > AGE) * w, 4)[0][:, :2], rtol=1e-9)

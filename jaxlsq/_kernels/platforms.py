@@ -1,0 +1,41 @@
+"""Which device compiled code is meant for, and so which sizes suit it.
+
+A tracer does not show its device, so the choice goes by JAX's default one, which is part of the key
+of every cache of traces. Code that then runs elsewhere is slower, but computes the same.
+"""
+
+from typing import Any
+
+from . import sizes
+from .arrays import is_jax
+from .lazy import jax
+
+# The platforms that compute in float64.
+HAS_FLOAT64 = ("cpu", "gpu")
+
+
+def default_device() -> Any:
+    config: Any = jax.config  # Before JAX 0.12, its options are not declared.
+    chosen = config.jax_default_device
+    is_device = chosen is not None and not isinstance(chosen, str)
+    return chosen if is_device else jax.local_devices(backend=chosen)[0]
+
+
+def device_for_numpy() -> Any:
+    """Where compiled code takes NumPy data, which keep their precision however JAX is set."""
+    device = default_device()
+    return device if device.platform in HAS_FLOAT64 else jax.local_devices(backend="cpu")[0]
+
+
+def tuning_of(device: Any) -> sizes.Tuning:
+    return sizes.BY_PLATFORM.get(device.platform, sizes.GPU)
+
+
+def device_tuning() -> sizes.Tuning:
+    """The sizes for code that is being traced."""
+    return tuning_of(default_device())
+
+
+def tuning(*values: object) -> sizes.Tuning:
+    """The sizes for code that computes on these values."""
+    return device_tuning() if is_jax(*values) else sizes.CPU
