@@ -141,21 +141,21 @@ def _first_rung(
     source: HasMoments, *, goal: Goal | None, keep: Keep, hands_on: bool
 ) -> tuple[Solved, Array, Bounds | None]:
     """The answer, its `Need`, and if it `hands_on` all that the second needs."""
-    is_short = isinstance(source, Dense) and source.is_short
-    sums, origin = source.moments()
-    solved, bounds, needs = judged(sums, origin, source.spec, goal=goal, is_short=is_short)
+    solved, bounds, needs = judged(source, *source.moments(), goal=goal)
     return (solved, needs, bounds) if hands_on else (solved.trimmed(keep), needs, None)
 
 
 def judged(
-    sums: Moments, origin: Origin | None, spec: Spec, *, goal: Goal | None, is_short: bool = False
+    source: HasMoments, sums: Moments, origin: Origin | None, *, goal: Goal | None
 ) -> tuple[Solved, Bounds, Array]:
     """The solution, its bounds, and `[..., k]` its `Need`."""
+    spec, rereads = source.spec, isinstance(source, Dense)
+    is_short = isinstance(source, Dense) and source.is_short
     xp, (solved, bounds) = namespace(sums.yy), normal.solve_moments(sums, origin, spec)
     if goal is None:
         needs = xp.full(solved.status.shape, Need.QR)
     else:
-        needs = error.judge(solved, bounds, spec, goal, is_short=is_short)
+        needs = error.judge(solved, bounds, spec, goal, is_short=is_short, rereads=rereads)
     assert sums.nobs is not None
     too_few = spec.too_few(sums.nobs)[..., None]
     if sums.invalid is not None:

@@ -30,7 +30,7 @@ def _by_moments(run: Runner) -> tuple[Triangle, Array]:
 def _of_moments(source: Dense) -> tuple[Triangle, Array]:
     sums, origin = source.moments()
     assert origin is not None
-    solved, _, needs = judged(sums, origin, source.spec, goal=Goal.PROMISE)
+    solved, _, needs = judged(source, sums, origin, goal=Goal.PROMISE)
     return triangles.of_moments(sums, origin, solved), needs != Need.NOTHING
 
 

@@ -56,8 +56,7 @@ def solve_scanned(
     table, spec = _with_features(given, options)
     position = jnp.arange(len(start), dtype=jnp.int32)
     position = position if order is None else position.at[order].set(position)
-    sums = all_window_sums(table, spec, plan, rounds)
-    sums = trees.map(lambda a: a[:, plan.step_of_row[position]], sums)
+    sums = all_window_sums(table, spec, plan, rounds, position)
     spans = None, start[position], position + 1
     return _as_given(_solve_sums(sums, table, spec, clock, lambda: spans, method), given)
 

@@ -53,7 +53,7 @@ class Host(NamedTuple):
         if self._takes_whole(work, large):
             return self._whole(step, given, work, large)
         pieces = self.source.pieces(None, work, large)
-        return self._visit(step, pieces, Collector(self.source.batch), given)
+        return self._visit(step, pieces, Collector(self.source.batch), given, work)
 
     def where(self, flags: Any, step: Step[T], state: T, *given: Any, work: Work) -> T:
         if not np.count_nonzero(flags):
@@ -64,7 +64,7 @@ class Host(NamedTuple):
         if is_all and self._takes_whole(work, large):
             return self._whole(step, given, work, large)
         out = Collector(batch, None if is_all else self.read(state))
-        return self._visit(step, self.source.pieces(chosen, work, large), out, given)
+        return self._visit(step, self.source.pieces(chosen, work, large), out, given, work)
 
     def _takes_whole(self, work: Work, large: bool) -> bool:
         return self.source.in_place if large else self.source.is_one_tile(work)
@@ -86,11 +86,12 @@ class Host(NamedTuple):
             return self.compiles and saving > 0
         return saving * work.cost > sizes.MODEST_BYTES
 
-    def _visit(self, step: Step[T], pieces: Any, out: "Collector", given: Any) -> T:
+    def _visit(self, step: Step[T], pieces: Any, out: "Collector", given: Any, work: Work) -> T:
         buffers, pieces = Buffers(), list(pieces)
 
         def visit(piece: Piece) -> None:
-            run = Host(piece.load(buffers), piece.compiles, is_tile=True)
+            loops = work if piece.loops else None
+            run = Host(piece.load(buffers), piece.compiles, is_tile=True, loops=loops)
             out.put(piece, step(run, *pick(given, out.batch, piece.picked)))
 
         if not any(piece.compiles for piece in pieces):

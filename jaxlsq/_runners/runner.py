@@ -47,6 +47,7 @@ class Piece(NamedTuple):
     picked: slice | np.ndarray  # the problems in the tile, with any that only pad it
     compiles: bool
     load: Callable[[Buffers], Any]  # gives the tile, as a source with one batch axis
+    loops: bool = False  # whether compiled code should take the tile a part at a time
 
 
 class Source(Protocol):

@@ -149,7 +149,7 @@ def _accumulate(
 
 
 def window_sums(lanes: Lanes, spec: Spec) -> Packed:
-    """The sums `[count, lanes, lane]` of the window at each step of one scan."""
+    """The sums `[count, lane, lanes]` of the window at each step of one scan."""
     xp, head, decay, handed = namespace(lanes.head), lanes.head, lanes.decay, lanes.handed
     early, late = _before_head(head.T).T, _from_last_head(head.T).T
     p, dtype = lanes.enter.X.shape[-1], lanes.enter.dtype
@@ -190,9 +190,16 @@ def window_sums(lanes: Lanes, spec: Spec) -> Packed:
         after = _accumulate(Packed(left[:, ::-1], prefix.anchor), whole[::-1], None, rounds).totals
         windows = windows + xp.where(early[:, None], before[None], 0)
         windows = windows + xp.where(late[:, None], after[None, :, ::-1], 0)
-    return Packed(windows.transpose(1, 2, 0), anchor.mT)
+    return Packed(windows.swapaxes(0, 1), anchor)
 
 
-def in_step_order(sums: Packed) -> Packed:
+def flattened(sums: Packed) -> Packed:
     """From the `window_sums` of several scans, stacked, to `[count, steps]`."""
     return trees.map(lambda a: a.swapaxes(0, 1).reshape(a.shape[1], -1), sums)
+
+
+def places(steps: Array, shape: tuple[int, ...]) -> Array:
+    """Where `flattened` puts these of the steps `[scans, lanes, lane]`: lanes innermost."""
+    _, lanes, lane = shape
+    within = steps % (lanes * lane)
+    return steps - within + within % lane * lanes + within // lane

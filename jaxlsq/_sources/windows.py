@@ -10,19 +10,20 @@ from typing import ClassVar
 import numpy as np
 
 from .._kernels import sizes, trees
-from .._kernels.arrays import power_of_two
+from .._kernels.arrays import Array, power_of_two
 from .._kernels.gram import Moments
+from .._kernels.lazy import lax
 from .._runners.buffers import Buffers
 from .._runners.passes import map_stacked
 from .._runners.picking import pick
-from .._runners.runner import Piece, Work
+from .._runners.runner import Piece, Span, Work
 from .._stages import packed
 from .._stages.packed import Packed
 from .._stages.rows import Origin, Rows
 from .._stages.spec import Spec
 from .plan import Plan, Steps, anchored_steps, plan
 from .runs import Runs
-from .scans import Handover, Lanes, hand_over, in_step_order, window_sums
+from .scans import Handover, Lanes, flattened, hand_over, places, window_sums
 from .summary import Summarised
 from .summed import FromTree
 from .tree import Clock, Tree
@@ -48,14 +49,15 @@ def plan_scans(
     return plan(start, clock, dtype, tuning.lane, shape_for)
 
 
-def all_window_sums(table: Rows, spec: Spec, plan: Plan, rounds: int) -> Packed:
-    """`[count, steps]`, inside a trace, as differentiable functions of the table."""
+def all_window_sums(table: Rows, spec: Spec, plan: Plan, rounds: int, position: Array) -> Packed:
+    """`[count, windows]`: those that end at each `position`, inside a trace, with derivatives."""
     steps = anchored_steps(plan, table)
 
     def visit(scan: tuple[Steps, Handover]) -> Packed:
         return window_sums(Lanes.of(table, spec, *scan), spec)
 
-    return in_step_order(map_stacked(visit, (steps, hand_over(table, spec, steps, rounds))))
+    sums = flattened(map_stacked(visit, (steps, hand_over(table, spec, steps, rounds))))
+    return trees.map(lambda a: a[:, places(plan.step_of_row[position], steps.enter.shape)], sums)
 
 
 @trees.register
@@ -70,9 +72,22 @@ class Scans:
     rereads: ClassVar[bool] = False
     is_wide: ClassVar[bool] = False
 
+    @property
+    def batch(self) -> tuple[int, ...]:
+        return (self.lanes.head.size,)
+
+    def tile_size(self, work: Work) -> int:
+        """One scan, whose sums are then solved while they are in the cache."""
+        return math.prod(self.lanes.head.shape[1:])
+
+    def part(self, span: Span) -> "Scans":
+        scan = span.start // span.size
+        lanes = trees.map(lambda a: lax.dynamic_slice_in_dim(a, scan, 1), self.lanes)
+        return Scans(lanes, pick(self.spec, self.batch, span))
+
     def moments(self) -> tuple[Moments, Origin | None]:
         sums = map_stacked(functools.partial(window_sums, spec=self.spec), self.lanes)
-        return in_step_order(sums).moments(self.spec)
+        return flattened(sums).moments(self.spec)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -120,8 +135,8 @@ class Windows:
     def _scanned(self, compiles: bool) -> Iterator[Piece]:
         table, spec, tile = self.table, self.spec, sizes.SCANS_PER_TILE
         # Matrices that are not unrolled are large enough to fill the cache one scan at a time.
-        tile = tile if self.features <= sizes.FUSED_COLUMNS else 1
-        width, group = (1, tile) if compiles else (tile, 1)
+        width = tile if self.features <= sizes.FUSED_COLUMNS and not compiles else 1
+        group = tile if compiles else 1
         found = plan_scans(
             self.start,
             self.clock,
@@ -134,23 +149,22 @@ class Windows:
         steps = anchored_steps(found, table)
         handed = None if found.whole else hand_over(table, spec, steps, found.rounds, group)
         size = steps.enter[:group].size
+        place = places(np.arange(size), steps.enter.shape)
         edges = found.step_of_row.searchsorted(
             np.arange(len(steps.enter) // group + 1, dtype=np.int32) * size
         )
 
         def load(number: int, buffers: Buffers) -> Scans:
             own = trees.map(lambda a: a[number * group : (number + 1) * group], (steps, handed))
-            position = np.maximum(own[0].enter.ravel(), 0)
+            position = np.maximum(own[0].enter.mT.ravel(), 0)
             problems = position if self.order is None else self.order[position]
             return Scans(Lanes.of(table, spec, *own), pick(spec, self.batch, problems))
 
         for number, (first, stop) in enumerate(itertools.pairwise(edges)):
             if first < stop:
                 into = slice(first, stop) if self.order is None else self.order[first:stop]
-                kept = found.step_of_row[first:stop] - number * size
-                if kept[-1] - kept[0] == stop - first - 1:
-                    kept = slice(kept[0], kept[-1] + 1)
-                yield Piece(into, kept, into, compiles, functools.partial(load, number))
+                kept = place.take(found.step_of_row[first:stop] - number * size)
+                yield Piece(into, kept, into, compiles, functools.partial(load, number), compiles)
 
     def _again(self, chosen: np.ndarray, work: Work, large: bool) -> Iterator[Piece]:
         runs = self.as_runs()

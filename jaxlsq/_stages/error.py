@@ -104,8 +104,13 @@ def allowance(share: float, scaled_coef: Array, kappa_squared: Array, residual: 
     return share * scaled_coef + RESIDUAL_PROMISE * kappa_squared * residual
 
 
-def judge(solved: Solved, bounds: Bounds, spec: Spec, goal: Goal, *, is_short: bool) -> Array:
-    """`[..., k]`: the `Need` of each answer of the first rung."""
+def judge(
+    solved: Solved, bounds: Bounds, spec: Spec, goal: Goal, *, is_short: bool, rereads: bool
+) -> Array:
+    """`[..., k]`: the `Need` of each answer of the first rung.
+
+    Unless the source `rereads` its rows there is no second rung, and a repair is a QR.
+    """
     xp, residual = namespace(solved.coef), solved.residual
     usable = is_refinable(bounds.inflation) & xp.isfinite(bounds.magnitude)
     if goal is Goal.DESCENT:
@@ -120,6 +125,8 @@ def judge(solved: Solved, bounds: Bounds, spec: Spec, goal: Goal, *, is_short: b
         done = (error <= 2 * allowance(PROMISE, *terms)) & (bounds.inflation <= MAX_INFLATION)
         # Digits of a coefficient far below its standard error are not worth a second pass.
         scatter = residual / xp.sqrt(solved.factor.nobs.astype(residual.dtype))
+        if not rereads:  # Nor are those that `judge_step` would let pass worth a QR.
+            scatter = scatter * (_second_rung_error(residual) / FIRST_RUNG_ERROR)
         noise = xp.sqrt(bounds.inflation) * bounds.magnitude
         done = done & (noise <= FIRST_RUNG_ERROR * xp.maximum(bounds.least_signal, scatter))
         if spec.intercept:
@@ -135,6 +142,10 @@ def judge(solved: Solved, bounds: Bounds, spec: Spec, goal: Goal, *, is_short: b
     return _need(usable, done, has_rss)
 
 
+def _second_rung_error(like: Array) -> float:
+    return SECOND_RUNG_ERROR[like.dtype.itemsize] / float(np.finfo(like.dtype).eps)
+
+
 def _need(usable: Array, done: Array, has_rss: Array | None) -> Array:
     xp = namespace(usable)
     settled = Need.NOTHING if has_rss is None else xp.where(has_rss, Need.NOTHING, Need.RSS)
@@ -144,7 +155,7 @@ def _need(usable: Array, done: Array, has_rss: Array | None) -> Array:
 def judge_step(solved: Solved, bounds: Bounds, spec: Spec, *, is_short: bool) -> Array:
     """`[..., k]`: whether the answer after a Newton step is good enough, by (4)."""
     xp, factor, residual = namespace(solved.coef), solved.factor, solved.residual
-    tolerance = SECOND_RUNG_ERROR[residual.dtype.itemsize] / spec.eps
+    tolerance = _second_rung_error(residual)
     erasable = spec.eps * bounds.magnitude
 
     def is_known(signal: Array, error: Array, floor: Array = erasable) -> Array:
