@@ -59,7 +59,10 @@ def block_rows(X: Array, Y: Array) -> int:
     else:
         is_narrow = X.shape[-1] + Y.shape[-1] <= sizes.SHORT_BLOCK_COLUMNS
         is_serial = is_narrow and X.shape[-2] > sizes.SHORT_ROWS
-    return tuning(X).serial_rows if is_serial else tuning(X).product_rows
+    if is_serial:
+        return tuning(X).serial_rows
+    wanted = sizes.PRODUCT_ASPECT * (X.shape[-1] + Y.shape[-1])
+    return min(max(wanted, sizes.PRODUCT_ROWS), tuning(X).product_rows)
 
 
 def moments(X: Array, Y: Array, w: Array | None, intercept: bool) -> Moments:

@@ -46,6 +46,13 @@ THREADED_COLUMNS = 32
 
 # Lengths of sums
 
+# Rows in one matrix product, and the most that a CPU's library adds one after another. Blocks have
+# the second number of rows for each column if that is more, so that adding them up stays cheap.
+PRODUCT_ROWS, PRODUCT_ASPECT = 512, 2
+# Rows in one block of the gradient of a Newton step. Up to twice as many are left whole.
+GRADIENT_ROWS = 64
+# Terms that a scatter adds into one slot.
+SCATTER_ROWS = 32
 # Rows in one block of doubled sums, whose error is this many times eps².
 DOUBLED_ROWS = 1024
 # Rows in one block of a pass whose rounding does not matter.
@@ -54,8 +61,8 @@ SURVEY_ROWS = 4096
 SHORT_ROWS = 4096
 # Rows in a leaf of the QR tree, and the least number for each column, so that merging is cheap.
 LEAF_ROWS, LEAF_ASPECT = 1024, 8
-# Rows whose mean is subtracted before summing: a few, or more from SHORT_ROWS rows on.
-SHIFT_SAMPLES, TALL_SHIFT_SAMPLES = 4, 256
+# The least and the most rows whose mean is subtracted before summing: one in so many.
+SHIFT_SAMPLES, ROWS_PER_SAMPLE = (4, 256), 32
 # A product of this many numbers between 1 and 2 stays within float32's range.
 MANTISSA_BLOCK = 64
 
@@ -131,10 +138,9 @@ class Tuning(NamedTuple):
     tiles_per_call: int
     # Partial sums of more than this size are added as they come, and not kept.
     stacked_bytes: int
-    # Rows in one fused sum. A CPU adds them one after another, and equal terms then bias the
-    # rounding, by up to a quarter of this in eps. A GPU adds them as a tree.
+    # Rows in one fused sum. A CPU adds them one after another, and a GPU as a tree.
     serial_rows: int
-    # Rows in one matrix product. A CPU's library splits its own sums, and a GPU's does not.
+    # The most rows in one matrix product. Only a CPU's library splits its own sums.
     product_rows: int
     # Sums that one fused loop carries; more than this no longer fit in the registers.
     sums_per_pass: int

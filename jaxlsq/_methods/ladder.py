@@ -21,7 +21,7 @@ from .._kernels.products import diagonal
 from .._runners.runner import Runner, Work
 from .._sources.dense import Dense
 from .._stages import error, newton, normal, qr, refinement, wide
-from .._stages.error import Bounds, Goal, Need
+from .._stages.error import Bounds, Goal, Need, Summing
 from .._stages.rows import Origin
 from .._stages.scaling import Scaling
 from .._stages.solved import Solved, status_where
@@ -39,6 +39,9 @@ class HasMoments(Protocol):
 
     @property
     def spec(self) -> Spec: ...
+
+    @property
+    def summing(self) -> Summing: ...
 
     def moments(self) -> tuple[Moments, Origin | None]: ...
 
@@ -149,13 +152,12 @@ def judged(
     source: HasMoments, sums: Moments, origin: Origin | None, *, goal: Goal | None
 ) -> tuple[Solved, Bounds, Array]:
     """The solution, its bounds, and `[..., k]` its `Need`."""
-    spec, rereads = source.spec, isinstance(source, Dense)
-    is_short = isinstance(source, Dense) and source.is_short
+    spec = source.spec
     xp, (solved, bounds) = namespace(sums.yy), normal.solve_moments(sums, origin, spec)
     if goal is None:
         needs = xp.full(solved.status.shape, Need.QR)
     else:
-        needs = error.judge(solved, bounds, spec, goal, is_short=is_short, rereads=rereads)
+        needs = error.judge(solved, bounds, spec, goal, source.summing)
     assert sums.nobs is not None
     too_few = spec.too_few(sums.nobs)[..., None]
     if sums.invalid is not None:
@@ -187,7 +189,7 @@ def _second_rung(
     else:
         solved = stepped._replace(rung=xp.where(stepping, np.int8(2), solved.rung))
         is_left = (needs == Need.QR) | (
-            stepping & ~error.judge_step(stepped, bounds, spec, is_short=source.is_short)
+            stepping & ~error.judge_step(stepped, bounds, spec, source.summing)
         )
     return solved.trimmed(keep), xp.where(is_left, Need.QR, Need.NOTHING)
 

@@ -20,6 +20,7 @@ from .._runners.passes import add_up, merge_rows
 from .._runners.picking import pick
 from .._runners.runner import Piece, Selection, Work
 from .._stages import newton, normal, qr, wide
+from .._stages.error import Summing
 from .._stages.refinement import ExactGradient
 from .._stages.rows import Drop, Origin, Rows, broadcast, first_moments, means
 from .._stages.scaling import Extremes, Scaling
@@ -73,9 +74,11 @@ class Dense:
         return wide.suits(self.rows_in_all, self.features, self.spec)
 
     @property
-    def is_short(self) -> bool:
-        """Whether it is one problem of so few rows that a pass costs less than the call."""
-        return math.prod(self.batch) == 1 and self.rows_in_all <= sizes.SHORT_ROWS
+    def summing(self) -> Summing:
+        rows, n = self.rows, self.rows_in_all
+        block = sizes.PRODUCT_ROWS if self._is_tabulated else gram.block_rows(rows.X, rows.Y)
+        is_short = math.prod(self.batch) == 1 and n <= sizes.SHORT_ROWS
+        return Summing(min(block, sizes.PRODUCT_ROWS), rereads=True, is_short=is_short)
 
     def targets_apart(self) -> Self:
         """With each target as a problem of its own, along a last batch axis."""
@@ -138,9 +141,8 @@ class Dense:
     def _rough_means(self) -> Origin:
         """From a few rows. A poor choice costs a repair, never accuracy."""
         rows, n = self.rows, self.rows.X.shape[-2]
-        stride = n // min(
-            n, sizes.SHIFT_SAMPLES if n < sizes.SHORT_ROWS else sizes.TALL_SHIFT_SAMPLES
-        )
+        least, most = sizes.SHIFT_SAMPLES
+        stride = n // min(max(n // sizes.ROWS_PER_SAMPLE, least), most, n)
         picked = slice(stride // 2, None, stride)
         weights = None if rows.weights is None else rows.weights[..., picked]
         sample = Rows(
@@ -149,7 +151,10 @@ class Dense:
         return means(*self.with_other_devices(add_up, first_moments(*sample.counted())))
 
     def gradient(self, solved: Solved) -> newton.Gradient:
-        return self.merged(newton.gradient, add_up, newton.Line.of(solved))
+        n, block = self.rows.X.shape[-2], sizes.GRADIENT_ROWS
+        # A block's result should be no larger than its rows.
+        block = n if n <= 2 * block else max(block, min(self.features, self.targets))
+        return self.merged(newton.gradient, add_up, newton.Line.of(solved), block=block)
 
     def survey(self) -> Scaling:
         """Find the units of each problem, and whether its data are valid."""

@@ -41,8 +41,7 @@ def _add_up(
     Rounding grows with the length of a running sum, so a long group is dealt at random into short
     ones, whose totals are then added in the same way.
     """
-    # On any platform, a scatter adds the terms of a slot one after another.
-    serial = sizes.CPU.serial_rows
+    serial = sizes.SCATTER_ROWS
     if most <= serial:
         return _scatter(terms, codes, groups, blank)
     n = len(codes)

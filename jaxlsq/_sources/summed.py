@@ -11,6 +11,7 @@ from .._kernels.lazy import jax, jnp, lax
 from .._kernels.platforms import device_tuning
 from .._runners.picking import pick
 from .._runners.runner import Selection, Span, Work
+from .._stages.error import Summing
 from .._stages.packed import Packed
 from .._stages.rows import Origin
 from .._stages.spec import Spec
@@ -34,6 +35,7 @@ class Summed:
     rereads: ClassVar[bool] = False
     is_wide: ClassVar[bool] = False
     targets: ClassVar[int] = 1
+    summing: ClassVar[Summing] = Summing(max(sizes.SCATTER_ROWS, sizes.CPU.lane, sizes.GPU.lane))
 
     @property
     def batch(self) -> tuple[int, ...]:

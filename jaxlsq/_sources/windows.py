@@ -18,6 +18,7 @@ from .._runners.passes import map_stacked
 from .._runners.picking import pick
 from .._runners.runner import Piece, Span, Work
 from .._stages import packed
+from .._stages.error import Summing
 from .._stages.packed import Packed
 from .._stages.rows import Origin, Rows
 from .._stages.spec import Spec
@@ -75,6 +76,10 @@ class Scans:
     @property
     def batch(self) -> tuple[int, ...]:
         return (self.lanes.head.size,)
+
+    @property
+    def summing(self) -> Summing:
+        return Summing(self.lanes.head.shape[-2])
 
     def tile_size(self, work: Work) -> int:
         """One scan, whose sums are then solved while they are in the cache."""

@@ -3,27 +3,37 @@
 Scale the columns, as they were summed, to unit length. Write G for their centred Gram matrix, z for
 their coefficients and r for the residual. Rounding in the sums and in Cholesky amounts to solving
 
-    (G + E) ẑ = Xᵀy + e,    with |Eᵢⱼ| ≲ γ·eps and |eᵢ| ≲ γ·eps·‖y‖,
+    (G + E) ẑ = Xᵀy + e,    with |Eᵢⱼ| ≤ γ·eps and |eᵢ| ≤ γ·eps·‖y‖.
 
-where γ is GRAM_ERROR. So ẑ − z = G⁻¹(e − E z). If the entries of E vary in sign, each entry of
-e − E z is about γ·eps·m at most, for the magnitude m = ‖z‖ + ‖y‖. That gives
+Rounding need not average out: adding one term again and again makes the same error at each step,
+and dummies, designed experiments and constant stretches do just that. L such steps err by up to
+L/8 eps. So γ = 1 + L/8, where L is the most rows that any sum adds one after another.
 
-    (1)  ‖ẑ − z‖   ≈ γ·eps·m·‖G⁻¹‖_F        ≤ γ·eps·m·(λ + √p)
+Then ẑ − z = G⁻¹(e − E z), and each entry of e − E z is up to γ·eps·m, for the magnitude
+m = ‖z‖ + ‖y‖. Errors depend on the low bits of the terms, so those of many entries vary in size and
+sign. But those of two collinear columns may all conspire, which adds about half of λ, or the
+largest variance inflation factor v. That gives
+
+    (1)  ‖ẑ − z‖   ≲ γ·eps·m·(λ + v − 1 + √p/4)
     (2)  |ẑⱼ − zⱼ| ≈ eps·m·‖row j of G⁻¹‖   ≤ eps·m·√(λ·G⁻¹ⱼⱼ)
-    (3)  the error in rss = yᵀy − zᵀXᵀy     ≈ eps·m²
+    (3)  the error in rss = yᵀy − zᵀXᵀy     ≲ γ·eps·m²
+    (4)  the relative error of a standard error ≲ γ·eps·λ
 
-Here λ, the inflation, is trace(G⁻¹) − p + 2. For unit columns Σ(μ + 1/μ − 2) over the eigenvalues
-of G is trace(G⁻¹) − p, and no term is negative, so λ bounds the largest eigenvalue of G⁻¹.
+Here λ, the inflation, bounds the largest eigenvalue of G⁻¹. For unit columns Σ(μ + 1/μ − 2) over
+the eigenvalues of G is trace(G⁻¹) − p, and no term is negative, so λ + 1/λ − 2 may be set to that.
+With an intercept, the sums are taken about a shift that lengthens a column's square by up to ℓ.
+Centring them adds two more errors, so in the units of centred columns (1) grows by √(3ℓ − 2).
 
-The promise allows eps·((1000 + 10κ)‖z‖ + 10κ²‖r‖), and κ² is at least the largest variance
-inflation factor. (1) is held to that. Divided by |zⱼ|, (2) is eps·m·√λ over the signal
-|zⱼ|/√G⁻¹ⱼⱼ, which is the least change in y that would erase zⱼ. That is held to a few digits.
+The promise allows eps·((1000 + 10κ)‖z‖ + 10κ²‖r‖), and κ² is at least v. (1) is held to that,
+and (3) and (4) to half the digits. (2) is a usual error, and no bound. Divided by |zⱼ|, it is
+eps·m·√λ over the signal |zⱼ|/√G⁻¹ⱼⱼ, which is the least change in y that would erase zⱼ. That is
+held to a few digits.
 
-A Newton step with the same factor multiplies the error by about γ·eps·λ. Where that is under √eps,
-all that remains is the step's own rounding: eps·m in the residuals, and eps·‖r‖ in each entry of
-their gradient, which G⁻¹ magnifies. In the units of a signal, the two come to
+A Newton step with the same factor multiplies the error by up to γ·eps·λ. To what is left of (1) it
+adds its own rounding: eps·m in the residuals, and a few eps·‖r‖ in each entry of their gradient,
+whose sums are kept short since G⁻¹ magnifies that. In the units of a signal, the two come to
 
-    (4)  eps·(m + √λ·‖r‖).
+    (5)  eps·(m + √λ·‖r‖).
 """
 
 import enum
@@ -39,7 +49,9 @@ from .spec import Keep, Spec
 
 # The promise's factors on ‖z‖ and on κ²‖r‖.
 PROMISE, RESIDUAL_PROMISE = 1000, 10
-# The error of an entry of the scaled Gram matrix, in eps.
+# A running sum of equal terms errs by up to one eps for each so many of them.
+TERMS_PER_EPS = 8
+# The usual error of an entry of the scaled Gram matrix, in eps.
 GRAM_ERROR = 4
 # The relative error of each coefficient, and of rss, that the first rung may leave, in eps.
 FIRST_RUNG_ERROR = 2**13
@@ -73,10 +85,19 @@ class Need:
     QR = np.int8(3)
 
 
+class Summing(NamedTuple):
+    """How a source comes by its moments, as far as that bears on the judgement."""
+
+    serial: int  # L, the most rows that a sum adds one after another
+    rereads: bool = False  # whether there is a second rung; otherwise any repair is a QR
+    is_short: bool = False  # whether a second pass costs less than the call does
+
+
 class Bounds(NamedTuple):
     """The terms of the estimate, `[..., k]`, or `[..., 1]` for those of the design alone."""
 
-    inflation: Array  # λ; infinite if the factor failed or the rank is in doubt
+    inflation: Array  # at least λ for the columns as they were summed; infinite if it is unknown
+    gain: Array  # (1) over γ·eps·m
     peak_vif: Array  # κ² is at least this
     shift_loss: Array | None  # the largest ratio of a column's summed square to its centred one
     magnitude: Array  # m; NaN if y is out of range
@@ -94,9 +115,21 @@ def in_range(squares: Array, largest: Array | None = None) -> Array:
     return (squares > info.tiny / info.eps**2) & (largest < info.max * info.eps**2)
 
 
-def is_refinable(inflation: Array) -> Array:
-    """Whether the factor has half its digits, so that one Newton step gives them all."""
-    return inflation <= 1 / (GRAM_ERROR * math.sqrt(np.finfo(inflation.dtype).eps))
+def sum_error(terms: Array | int) -> Array | float:
+    """γ, for sums of so many terms."""
+    return 1 + terms / TERMS_PER_EPS
+
+
+def largest_inverse_eigenvalue(trace: Array, p: int) -> Array:
+    """λ, from the trace of the inverse of a Gram matrix of p unit columns."""
+    xp = namespace(trace)
+    excess = xp.maximum(trace - p, 0)
+    return 1 + (excess + xp.sqrt(excess) * xp.sqrt(excess + 4)) / 2
+
+
+def has_half_digits(inflation: Array, gamma: Array | float = GRAM_ERROR) -> Array:
+    """Whether the factor has, by (4). Then one Newton step gives about all of them."""
+    return inflation * gamma <= 1 / math.sqrt(np.finfo(inflation.dtype).eps)
 
 
 def allowance(share: float, scaled_coef: Array, kappa_squared: Array, residual: Array) -> Array:
@@ -104,28 +137,24 @@ def allowance(share: float, scaled_coef: Array, kappa_squared: Array, residual: 
     return share * scaled_coef + RESIDUAL_PROMISE * kappa_squared * residual
 
 
-def judge(
-    solved: Solved, bounds: Bounds, spec: Spec, goal: Goal, *, is_short: bool, rereads: bool
-) -> Array:
-    """`[..., k]`: the `Need` of each answer of the first rung.
-
-    Unless the source `rereads` its rows there is no second rung, and a repair is a QR.
-    """
+def judge(solved: Solved, bounds: Bounds, spec: Spec, goal: Goal, summing: Summing) -> Array:
+    """`[..., k]`: the `Need` of each answer of the first rung."""
     xp, residual = namespace(solved.coef), solved.residual
-    usable = is_refinable(bounds.inflation) & xp.isfinite(bounds.magnitude)
+    usable = has_half_digits(bounds.inflation) & xp.isfinite(bounds.magnitude)
     if goal is Goal.DESCENT:
         return _need(usable, usable, None)
 
-    error = bounds.magnitude * (GRAM_ERROR * (bounds.inflation + math.sqrt(solved.coef.shape[-1])))
-    terms = bounds.scaled_coef, bounds.peak_vif, residual
+    gamma = _gamma(solved, summing)
+    if spec.keep is Keep.COVARIANCE:  # No later step mends the factor itself.
+        usable = usable & has_half_digits(bounds.inflation, gamma)
+    error, terms = gamma * bounds.gain * bounds.magnitude, (bounds.scaled_coef, bounds.peak_vif)
     if goal is Goal.HALF_DIGITS:
-        done = usable = usable & (error <= allowance(spec.eps**-0.5, *terms))
+        done = usable = usable & (error <= allowance(spec.eps**-0.5, *terms, residual))
     else:
-        # γ bounds an entry's error. Half of it is usual, and (1) adds up many entries.
-        done = (error <= 2 * allowance(PROMISE, *terms)) & (bounds.inflation <= MAX_INFLATION)
+        done = (error <= allowance(PROMISE, *terms, residual)) & (bounds.inflation <= MAX_INFLATION)
         # Digits of a coefficient far below its standard error are not worth a second pass.
         scatter = residual / xp.sqrt(solved.factor.nobs.astype(residual.dtype))
-        if not rereads:  # Nor are those that `judge_step` would let pass worth a QR.
+        if not summing.rereads:  # Nor are those that `judge_step` would let pass worth a QR.
             scatter = scatter * (_second_rung_error(residual) / FIRST_RUNG_ERROR)
         noise = xp.sqrt(bounds.inflation) * bounds.magnitude
         done = done & (noise <= FIRST_RUNG_ERROR * xp.maximum(bounds.least_signal, scatter))
@@ -134,12 +163,19 @@ def judge(
             done = done & (noise + extra <= FIRST_RUNG_ERROR * xp.maximum(signal, scatter))
     if spec.keep is Keep.COEF:
         return _need(usable, done, None)
-    has_rss = bounds.magnitude <= math.sqrt(FIRST_RUNG_ERROR) * residual
+    cancellation = xp.minimum(FIRST_RUNG_ERROR, 2 * spec.eps**-0.5 / gamma)
+    has_rss = bounds.magnitude <= xp.sqrt(cancellation) * residual
     if goal is Goal.PROMISE:
         done = done & has_rss
-    if is_short:
-        has_rss = bounds.magnitude <= math.sqrt(SHORT_RSS_ERROR) * residual
+    if summing.is_short:
+        has_rss = has_rss & (bounds.magnitude <= math.sqrt(SHORT_RSS_ERROR) * residual)
     return _need(usable, done, has_rss)
+
+
+def _gamma(solved: Solved, summing: Summing) -> Array | float:
+    """Rows that do not count add zeros, which round nothing."""
+    terms = namespace(solved.coef).minimum(solved.factor.nobs, summing.serial)
+    return sum_error(terms.astype(solved.residual.dtype))
 
 
 def _second_rung_error(like: Array) -> float:
@@ -152,8 +188,8 @@ def _need(usable: Array, done: Array, has_rss: Array | None) -> Array:
     return xp.where(usable, xp.where(done, settled, Need.STEP), Need.QR)
 
 
-def judge_step(solved: Solved, bounds: Bounds, spec: Spec, *, is_short: bool) -> Array:
-    """`[..., k]`: whether the answer after a Newton step is good enough, by (4)."""
+def judge_step(solved: Solved, bounds: Bounds, spec: Spec, summing: Summing) -> Array:
+    """`[..., k]`: whether the answer after a Newton step is good enough, by (5)."""
     xp, factor, residual = namespace(solved.coef), solved.factor, solved.residual
     tolerance = _second_rung_error(residual)
     erasable = spec.eps * bounds.magnitude
@@ -162,7 +198,10 @@ def judge_step(solved: Solved, bounds: Bounds, spec: Spec, *, is_short: bool) ->
         """A number that the rounding of y alone could erase has no digits to find."""
         return (error <= tolerance * signal) | (signal <= floor)
 
-    done = bounds.magnitude <= MAX_SHIFT_LOSS * (bounds.scaled_coef + residual)
+    gamma = _gamma(solved, summing)
+    left = (gamma * spec.eps * bounds.inflation) * (gamma * bounds.gain * bounds.magnitude)
+    done = left <= allowance(PROMISE / 2, bounds.scaled_coef, bounds.peak_vif / 2, residual)
+    done = done & (bounds.magnitude <= MAX_SHIFT_LOSS * (bounds.scaled_coef + residual))
     if bounds.shift_loss is not None:
         done = done & (bounds.shift_loss <= MAX_SHIFT_LOSS)
 
@@ -183,7 +222,7 @@ def judge_step(solved: Solved, bounds: Bounds, spec: Spec, *, is_short: bool) ->
     if spec.keep is Keep.COEF:
         return done
     # The rounding of the residuals averages out in their length.
-    allowed = SHORT_RSS_ERROR * xp.sqrt(rows) if is_short else tolerance
+    allowed = SHORT_RSS_ERROR * xp.sqrt(rows) if summing.is_short else tolerance
     return done & ((bounds.magnitude <= allowed * residual) | (residual <= erasable))
 
 

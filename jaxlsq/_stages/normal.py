@@ -1,12 +1,14 @@
 """The first rung: one pass for the moments, and Cholesky on the normal equations."""
 
+import math
+
 import numpy as np
 
 from .._kernels import blocks, gram
 from .._kernels.arrays import Array, join, namespace, nonzero, only
 from .._kernels.gram import Moments
 from .._kernels.products import diagonal, diagonal_matrix
-from .error import Bounds, in_range
+from .error import Bounds, in_range, largest_inverse_eigenvalue
 from .rank import condition, surely_full_rank
 from .rows import Origin, Rows
 from .solved import Centre, Factor, Solved
@@ -92,8 +94,10 @@ def solve_moments(sums: Moments, origin: Origin | None, spec: Spec) -> tuple[Sol
     sound = sound & surely_full_rank(rank_trace, p, spec.cutoff)
     signals = [c / v * c for c, v in zip(coef, _for_targets(variance), strict=True)]
     total = xp.sqrt(yy)
+    gain = (largest_inverse_eigenvalue(trace, p) + (peak_vif - 1) + math.sqrt(p) / 4)[..., None]
     bounds = Bounds(
         inflation=xp.where(sound, xp.maximum(summed_trace - p, 0) + 2, np.inf)[..., None],
+        gain=gain if shift_loss is None else gain * xp.sqrt(3 * shift_loss - 2),
         peak_vif=peak_vif[..., None],
         shift_loss=shift_loss,
         magnitude=xp.sqrt(squared_length(summed)) + xp.sqrt(only(in_range(sums.yy), sums.yy)),

@@ -12,7 +12,7 @@ from .._kernels.factorisations import inverse_cholesky, qr, solve_upper, triangl
 from .._kernels.products import diagonal, dot, identity_like, matmul, matvec, vecmat
 from .._kernels.selection import top
 from .._status import Status
-from .error import GRAM_ERROR, PROMISE, allowance, in_range, is_refinable
+from .error import PROMISE, allowance, has_half_digits, in_range, sum_error
 from .rank import column_scale, surely_full_rank
 from .rows import Rows, first_moments, means
 from .solved import Centre, Factor, Solved, status_where
@@ -65,7 +65,8 @@ def solve_by_rows(rows: Rows, spec: Spec, *, with_root: bool) -> tuple[Solved, A
     squares = dot(A, A, -2) + (0 if ridge is None else ridge)
     stretch, row_squares, variance = squares / metric, diagonal(K), dot(W, W)
     inflation = xp.maximum(dot(variance, row_squares) - n, 0) + 2
-    gain = GRAM_ERROR * xp.sqrt(n * inflation * stretch.max(-1))[..., None]
+    gamma = sum_error(min(p, sizes.PRODUCT_ROWS)) * (1 + n**0.5 / 4)
+    gain = gamma * xp.sqrt(inflation * stretch.max(-1))[..., None]
     error = gain * xp.sqrt(dot(alpha * row_squares[..., None, :], alpha))
     z, total = xp.sqrt(dot(coef * squares[..., None, :], coef)), xp.sqrt(dot(b, b))
     if ridge is None:
@@ -83,7 +84,7 @@ def solve_by_rows(rows: Rows, spec: Spec, *, with_root: bool) -> tuple[Solved, A
         allowed = allowance(PROMISE, z, kappa_squared[..., None], xp.sqrt(dot(alpha, b)))
 
     sound = in_range(row_squares).all(-1) & in_range(squares).all(-1)
-    sound = sound & surely_full_rank(trace, p, spec.cutoff) & is_refinable(inflation)
+    sound = sound & surely_full_rank(trace, p, spec.cutoff) & has_half_digits(inflation)
     done = sound[..., None] & in_range(total * total)
     done = done & (error <= xp.minimum(allowed, z / spec.eps**0.5))
     intercept = None
