@@ -93,6 +93,8 @@ def fit_groups(
             f"{call.layout.batch}. Stack the tables, and add a column to groups that tells them "
             "apart."
         )
+    if isinstance(num_groups, numbers.Integral):  # Before its keys are made.
+        check_size("groups", int(num_groups) * call.k, call)
     keys, codes = _read_groups(columns, num_groups, call.n, missing)
     check_size("groups", len(keys) * call.k, call)
     penalty = None if penalty is None else _read_ridge(penalty, len(keys), call.p, call.layout)

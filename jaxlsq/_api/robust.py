@@ -71,7 +71,7 @@ def fit_robust(
     )
     solved, row_weights, steps = execute(_Robust(Reweighting(rule, int(max_steps), tol)), call)
     if not call.layout.device:
-        warn_unless_ok(solved.status, call.intercept, has_method=False)
+        warn_unless_ok(solved.status, call.intercept)
     about = About(call.layout.several_targets, "Huber's, for M-estimates", Labels.of(X, y))
     return RobustFit(solved, about, rows_given(call.n, solved.status), row_weights, steps)
 

@@ -2,12 +2,13 @@
 
 import dataclasses
 import datetime
+import functools
 import math
 from typing import Any
 
 import numpy as np
 
-from .._inputs.call import read_call
+from .._inputs.call import Call, read_call
 from .._inputs.conversion import ArrayInput, LabelInput
 from .._inputs.frames import check_indexes
 from .._inputs.keys import key_columns
@@ -25,23 +26,28 @@ from .._inputs.series import Series, read_series
 from .._kernels import trees
 from .._kernels.arrays import Array, namespace
 from .._kernels.platforms import device_tuning
-from .._methods.solve import Method
-from .._methods.tables import solve_scanned, solve_windows
+from .._methods.series import Schedule, solve_windows
+from .._methods.solve import Method, solve
+from .._methods.tables import as_given, with_features
 from .._results.aligned import RollingFit
 from .._results.warning import warn_unless_ok
+from .._runners.host import Host
 from .._runners.runner import Runner
+from .._sources.clock import Clock
 from .._sources.dense import Dense
 from .._sources.plan import Plan
-from .._sources.tree import Clock
-from .._sources.windows import Windows, plan_scans
+from .._sources.runs import Runs
+from .._sources.windows import plan_scans
 from .._stages.rows import Rows
-from .._stages.solved import Solved
+from .._stages.solved import Solved, Spread
 from .._stages.spec import Keep, Spec
+from .._statistics import sandwich
+from .._statistics.decay import classical_spread, effective_rows, relative_to, sandwich_spread
 from .._statistics.sandwich import Kind, Sandwich
 from .._status import Status
 from .execution import execute, is_traced
 from .memory import check_size
-from .regression import Regression, describe
+from .regression import describe
 
 # A number of rows, or a span of time.
 Length = float | str | datetime.timedelta | np.timedelta64
@@ -75,9 +81,10 @@ def fit_rolling(
         time: A date or a number for each row, never falling within a series.
         halflife: A row's weight halves with each so much of its age, measured as `window` is.
         groups: As in `fit_groups`: each group's rows are then a series of their own.
-        min_obs: An entry with fewer rows that count is NaN, with status `TOO_FEW_ROWS`, and gives
-            no warning. By default the whole of a window of rows, or else the number of parameters.
-        cov: As in `fit`. All but `"classical"` and None need NumPy arrays, and refit each window.
+        min_obs: An entry with fewer rows that count is NaN, with status `TOO_FEW_ROWS`, which
+            warns unless the series has only just begun. By default the whole of a window of rows,
+            or else the number of parameters.
+        cov: As in `fit`. All but `"classical"` and None need NumPy arrays, and reread each window.
         method: As in `fit`. The same holds for all but `"auto"`, `"qr"` and `"pinv"`.
         intercept, weights, ridge, missing, rcond: As in `fit`.
 
@@ -113,19 +120,16 @@ def fit_rolling(
     )
 
     series, plan, rounds = series.repeated(tables), None, 0
-    clock: Any = series.clock
+    clock = series.clock and Clock.of(*series.clock, call.layout.dtype)
     if is_traced(call):
-        plan = plan_scans(
-            series.start, series.clock, max(call.p, 1), call.layout.dtype, device_tuning()
-        )
+        shape = max(call.p, 1), call.layout.dtype, device_tuning()
+        plan = plan_scans(series.start, *shape, decays=clock is not None)
         # Spare rounds are cheap, and let other windows reuse the compiled code.
-        clock, rounds = clock and Clock.of(clock, call.layout.dtype), 4 * math.ceil(plan.rounds / 4)
-    job = _Rolling(solver, call.cov, rounds, forgets=halflife is not None)
-    solved = execute(
-        job, call, series._replace(clock=None, rows=None), clock, plan, follows_sharding=False
-    )
+        rounds = 4 * math.ceil(plan.rounds / 4)
+    job, series = _Rolling(solver, call.cov, rounds), series._replace(clock=None, rows=None)
+    solved = execute(job, call, series, clock, plan, follows_sharding=False)
     if not call.layout.device:
-        status = np.where(solved.status == Status.TOO_FEW_ROWS.value, 0, solved.status)
+        status = _past_the_start(solved, series, call)
         warn_unless_ok(status, call.intercept, solved.trace)
     about = describe(call, Labels.of(X, y).replace(keys=keys))
     return RollingFit(solved, about.replace(by=tuple(by)), None)
@@ -136,39 +140,86 @@ class _Rolling:
     method: Method
     cov: Kind
     rounds: int
-    forgets: bool
 
-    def __call__(self, run: Runner, series: Series, clock: Any, plan: Plan | None) -> Solved:
+    def __call__(
+        self, run: Runner, series: Series, clock: Clock | None, plan: Plan | None
+    ) -> Solved:
         source: Dense = run.source
         shape = (*source.batch, source.targets, source.rows_in_all)
-        table, spec = _as_table(source, shape, series)
-        method = self.method
-        if plan is not None:
-            solved = solve_scanned(
-                table, spec, plan, self.rounds, series.start, series.order, clock, method
-            )
+        given, options = _as_table(source, shape, series)
+        given = given if plan is not None else trees.map(np.ascontiguousarray, given)
+        table, spec = with_features(given, options)
+        schedule = Schedule(series.start, series.order, plan, self.rounds)
+        if clock is None:
+            solved = self._solve(schedule, table, spec, None)
         else:
-            windows = Windows(
-                trees.map(np.ascontiguousarray, table), spec, series.start, series.order, clock
-            )
-            if method in SUMMARY_METHODS and not isinstance(self.cov, Sandwich):
-                solved = solve_windows(windows, method)
-            else:
-                solved = run.over(windows.as_runs()).map(
-                    Regression(method, self.cov), work=method.work
-                )
+            clock, since = clock.stopped_in_gaps(table.counts())
+            since = schedule.by_problem(since)[:, None]
+            solved = self._solve_decayed(schedule, table, relative_to(since, spec), clock)
+            solved = solved._replace(rss=solved.rss * since)
+        if isinstance(self.cov, Sandwich) and solved.factor.root is not None:
+            runs = schedule.runner(table, spec, clock).source.as_runs()
+            solved = solved._replace(spread=_sandwich(runs, solved, self.cov))
 
         def by_row(a: Array) -> Array:
             a = a[: math.prod(shape), 0].reshape(shape + a.shape[2:])
             return a.swapaxes(len(shape) - 2, len(shape) - 1)
 
+        solved, ridge = as_given(solved, given), source.spec.ridge
+        if ridge is not None and clock is not None and source.features:
+            return trees.map(by_row, solved)
         solved = trees.map(by_row, solved._replace(ridge=None))
-        if source.spec.ridge is not None:
-            solved = solved._replace(ridge=source.spec.ridge[..., None, None, :])
-        if self.forgets and spec.keep is Keep.COVARIANCE:  # Decayed weights are no precisions.
-            unknown = namespace(solved.rss).full((1,) * len(shape), np.nan, solved.rss.dtype)
-            solved = solved._replace(factor=solved.factor._replace(log_weights=unknown))
-        return solved
+        return solved._replace(ridge=None if ridge is None else ridge[..., None, None, :])
+
+    def _solve(self, schedule: Schedule, table: Rows, spec: Spec, clock: Clock | None) -> Solved:
+        run = schedule.runner(table, spec, clock)
+        if schedule.plan is not None or self.method in SUMMARY_METHODS:
+            solved = solve_windows(run, self.method)
+        else:
+            refit = functools.partial(solve, method=self.method)
+            solved = Host(run.source.as_runs()).map(refit, work=self.method.work)
+        return solved._replace(ridge=None if spec.ridge is None else spec.ridge[:, None])
+
+    def _solve_decayed(self, schedule: Schedule, table: Rows, spec: Spec, clock: Clock) -> Solved:
+        solved = self._solve(schedule, table, spec, clock)
+        solved = solved._replace(effective=effective_rows(schedule, table, spec, clock))
+        if spec.keep is not Keep.COVARIANCE:
+            return solved
+        if solved.factor.root is not None and not isinstance(self.cov, Sandwich):
+            solved = solved._replace(spread=classical_spread(schedule, table, spec, clock, solved))
+        # Decayed weights are no precisions, so there is no likelihood.
+        unknown = namespace(solved.rss).full(solved.rss.shape, np.nan, solved.rss.dtype)
+        return solved._replace(factor=solved.factor._replace(log_weights=unknown))
+
+
+def _sandwich(runs: Runs, solved: Solved, kind: Sandwich) -> Spread:
+    if runs.clock is not None:
+        return sandwich_spread(runs, solved, kind)
+    return Host(runs).map(
+        functools.partial(sandwich.spread_of, kind=kind), solved, work=sandwich.WORK
+    )
+
+
+def _past_the_start(solved: Solved, series: Series, call: Call) -> Array:
+    """The statuses, but OK where a series has not yet had as many rows as an entry needs."""
+
+    def by_position(a: Array) -> np.ndarray:
+        a = np.broadcast_to(a, solved.status.shape)
+        flat = (a.mT if call.layout.several_targets else a).ravel()
+        return flat if series.order is None else flat[series.order]
+
+    if not solved.status.size:
+        return solved.status
+    status = by_position(solved.status).copy()
+    short = np.flatnonzero(status == Status.TOO_FEW_ROWS.value)
+    is_early = short - series.start[short] + 1 < call.min_obs
+    if not is_early.all():  # A series begins at its first row that counts.
+        heads = np.flatnonzero(series.start == np.arange(len(status)))
+        filled = np.append(np.flatnonzero(by_position(solved.factor.nobs)), len(status))
+        begins = filled[filled.searchsorted(heads)][heads.searchsorted(short, "right") - 1]
+        is_early |= short - begins + 1 < call.min_obs
+    status[short[is_early]] = Status.OK.value
+    return status
 
 
 def _as_table(source: Dense, shape: tuple[int, ...], series: Series) -> tuple[Rows, Spec]:

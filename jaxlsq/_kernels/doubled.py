@@ -91,6 +91,31 @@ def exponent(magnitude: Array) -> Array:
     return namespace(magnitude).where(magnitude > 0, _normal(unbiased, info), 0)
 
 
+def is_subnormal(value: Array) -> Array:
+    """By the bits, since XLA's arithmetic reads such a number as zero."""
+    size = _bits(value) & np.iinfo(_bits(value).dtype).max
+    return (size > 0) & (size < 1 << np.finfo(value.dtype).nmant)
+
+
+def visible(value: Array) -> Array:
+    """`value`, with a small normal number in place of any that XLA would read as zero."""
+    if not is_jax(value):
+        return value
+    xp, least = namespace(value), 4 * np.finfo(value.dtype).tiny
+    return xp.where(is_subnormal(value), xp.where(_bits(value) < 0, -least, least), value)
+
+
+def data_times_power_of_two(value: Array, power: Array) -> Array:
+    """`times_power_of_two` for the user's own numbers, which may be subnormal."""
+    scaled = times_power_of_two(value, power)
+    if not is_jax(value):
+        return scaled
+    xp, info, bits = namespace(value), np.finfo(value.dtype), _bits(value)
+    steps = (bits & (1 << info.nmant) - 1).astype(value.dtype) * info.eps
+    exact = times_power_of_two(xp.where(bits < 0, -steps, steps), power + info.minexp)
+    return xp.where(is_subnormal(value), exact, scaled)
+
+
 def times_power_of_two(value: Array, power: Array) -> Array:
     """`value * 2**power`, exact unless the result leaves the dtype's range."""
     if not is_jax(value, power) and np.size(power) == np.size(value):

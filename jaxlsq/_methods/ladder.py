@@ -22,6 +22,7 @@ from .._runners.runner import Runner, Work
 from .._sources.dense import Dense
 from .._stages import error, newton, normal, qr, refinement, wide
 from .._stages.error import Bounds, Goal, Need, Summing
+from .._stages.narrowing import Narrowed
 from .._stages.rows import Origin
 from .._stages.scaling import Scaling
 from .._stages.solved import Solved, status_where
@@ -195,16 +196,20 @@ def _second_rung(
 
 
 def _third_rung(source: HasTriangle, *, ladder: Ladder, keep: Keep) -> Solved:
-    (T, scaling), spec = source.triangle(), source.spec
+    spec = source.spec
+    is_promised = ladder.goal is Goal.PROMISE and spec.ridge is not None
+    if is_promised and isinstance(source, Dense) and source.is_wide:
+        scaling = source.survey()
+        narrow = Narrowed.of(source.rows, scaling, spec)
+        solved = _third_rung(Dense(narrow.rows, narrow.spec), ladder=ladder, keep=Keep.COVARIANCE)
+        solved = scaling.unscale(narrow.widen(solved, scaling))
+        return wide.with_narrow_root(solved, source.rows, spec).trimmed(keep)
+    T, scaling = source.triangle()
     solved, total = qr.solve_triangle(T, scaling, spec, always_svd=ladder.always_svd)
     if ladder.slack is not None and isinstance(source, Refinable):
         gradient_at = functools.partial(source.exact_gradient, scaling)
         solved = refinement.refine(gradient_at, solved, total, scaling, spec, ladder.slack)
-    solved = scaling.unscale(solved)
-    is_promised = ladder.goal is Goal.PROMISE and spec.ridge is not None
-    if is_promised and isinstance(source, Dense) and source.is_wide:
-        solved = wide.with_narrow_root(solved, source.rows, spec)
-    return solved.trimmed(keep)
+    return scaling.unscale(solved).trimmed(keep)
 
 
 def _give_up(run: Runner, solved: Solved, flags: Array) -> Solved:

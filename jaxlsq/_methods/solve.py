@@ -123,4 +123,7 @@ def without_blank_feature(solved: Solved) -> Solved:
         centre=centre and Centre(centre.shift[..., :0], centre.offset[..., :0], centre.sqrt_weight),
     )
     trace = trace and trace._replace(iterates=trim(trace.iterates))
-    return solved._replace(factor=factor, coef=solved.coef[..., :0], trace=trace)
+    spread = solved.spread
+    if spread is not None and spread.meat is not None:
+        spread = spread._replace(meat=spread.meat[..., :-1, :-1])
+    return solved._replace(factor=factor, coef=solved.coef[..., :0], trace=trace, spread=spread)

@@ -24,13 +24,13 @@ from .._kernels.jacobi import orthogonalise_rows
 from .._kernels.loops import cond
 from .._kernels.platforms import tuning
 from .._kernels.products import dot, matmul, norm
-from .._kernels.selection import top
 from .._methods.batching import batched
 from .._methods.solve import for_no_problems
 from .._methods.targets import each_design_once, map_blocks, repair
 from .._runners.passes import add_up, map_stacked, merge_rows
 from .._runners.runner import Runner, Work
 from .._sources.dense import Dense
+from .._stages.leverage import from_other_rows
 from .._stages.normal import solve_moments
 from .._stages.rank import column_scale, significant
 from .._stages.rows import Origin, Rows
@@ -191,7 +191,8 @@ def _by_qr(source: Dense) -> Path:
     gain = norm(matmul(Q[..., skip:], W * xp.where(kept, 1 / nonzero(strength), 0)[..., None, :]))
     spanned = (kept.sum(-1, dtype=np.int32) + skip >= scaling.nobs)[..., None]
     noise = xp.minimum(spec.cutoff[..., None] * xp.maximum(gain, 1), spec.eps**0.5)
-    r, free = _unexplained(join([Q[..., :skip], U]), Y)
+    basis = join([Q[..., :skip], U])
+    r, free = from_other_rows(basis, Y - matmul(basis, matmul(basis.mT, Y)))
     pinned = spanned | (free <= noise * noise)  # Without this row, the rank would fall.
     r, free = xp.where(pinned[..., None], 0, r), xp.where(pinned, 0, free)
 
@@ -224,24 +225,6 @@ def _graded_svd(B: Array, length: Array) -> tuple[Array, Array, Array]:
         return U, s, rows / nonzero(s)[..., None]
 
     return cond(graded.any(), by_rotations, lambda: svd(B))
-
-
-def _unexplained(Q: Array, Y: Array) -> tuple[Array, Array]:
-    """What the projector `P = Q Qᵀ` leaves of Y, and one less its diagonal h.
-
-    Both cancel at a row of high leverage. There they follow from the other rows instead, because
-    `P r = 0` and `P² = P`.
-    """
-    xp, (n, m), h = namespace(Q), Q.shape[-2:], dot(Q, Q)
-    r = Y - matmul(Q, matmul(Q.mT, Y))
-    # Leverages sum to at most m, so that any row beyond these keeps 1 / (m + 2) of itself.
-    high, index = top(h, min(n, m + 1))
-    own = index[..., None] == lift(xp.arange(n, dtype=index.dtype), index.ndim + 1)
-    others = xp.where(own, 0, matmul(xp.take_along_axis(Q, index[..., None], -2), Q.mT))
-    both = xp.concatenate([dot(others, others)[..., None], -matmul(others, r)], -1)
-    both = matmul(own.mT.astype(Q.dtype), both / nonzero(high)[..., None])
-    use = own.any(-2) & (h > 0.5)
-    return xp.where(use[..., None], both[..., 1:], r), xp.where(use, both[..., 0], 1 - h)
 
 
 def _penalties(spec: Spec, s: Array, power: Array) -> tuple[Array, Array]:

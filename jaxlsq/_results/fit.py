@@ -281,6 +281,8 @@ class Fit(Solution):
     def to_frame(self, level: float = 0.95, *, backend: str | None = None) -> Any:
         """A tidy table, with one row for each problem, target and parameter.
 
+        An estimate that the data do not identify is NaN.
+
         Args:
             level: That of the confidence limits `lower` and `upper`.
             backend: `"pandas"`, `"polars"` or `"pyarrow"`. By default that of the frames that were
@@ -288,7 +290,7 @@ class Fit(Solution):
         """
         level = check_level(level)
         solved = trees.map(np.asarray, self.solved)
-        columns = {"estimate": evaluate(inference.parameters, solved)}
+        columns = {"estimate": evaluate(inference.estimates, solved)}
         if self.about.cov is not None:
             limits = _conf_int(solved, level=level, several=False)
             columns |= {

@@ -92,7 +92,7 @@ def _heading(solved: Solved, about: About) -> str:
 
 def _of_one(solved: Solved, about: About, notes: list[str], level: float) -> Report:
     columns = [["", *param_names(solved, about)]]
-    columns.append(["Estimate", *_column(inference.parameters(solved))])
+    columns.append(["Estimate", *_column(inference.estimates(solved))])
     lines = list(_on_model(solved, about))
     if about.cov is not None and _any_number(errors := inference.stderr(solved)):
         columns.append(["Std. error", *_column(errors)])
@@ -109,7 +109,9 @@ def _of_one(solved: Solved, about: About, notes: list[str], level: float) -> Rep
 
     notes = [] if solved.failed else [*notes, *_on_one(solved, about)]
     if (status := Status(int(np.asarray(solved.status)))) > Status.RANK_DEFICIENT:
-        cures = advice(solved.has_intercept, solved.trace, has_method=not _is_robust(solved))
+        cures = advice(
+            solved.has_intercept, solved.trace, () if _is_robust(solved) else ("method",)
+        )
         notes.insert(0, f"The status is {status.name}: {cures[status]}.")
     title = f"{_heading(solved, about)}, {_count(solved.factor.nobs, 'row')}"
     return Report(title, [list(row) for row in zip(*columns, strict=True)], lines, notes)
@@ -117,7 +119,7 @@ def _of_one(solved: Solved, about: About, notes: list[str], level: float) -> Rep
 
 def _of_batch(solved: Solved, about: About, notes: list[str], level: float) -> Report:
     kept, table = ~solved.failed, [["", *QUANTILES]]
-    estimates = zip(param_names(solved, about), inference.parameters(solved)[kept].T, strict=True)
+    estimates = zip(param_names(solved, about), inference.estimates(solved)[kept].T, strict=True)
     table += [[name, *_quantiles(values)] for name, values in estimates]
     if about.cov is not None and _any_number(log_p := inference.log_pvalues(solved)[kept]):
         table[0] += ["Median std. error", f"p < {1 - level:.3g}"]
@@ -185,6 +187,15 @@ def _on_covariance(solved: Solved, about: About) -> Iterator[str]:
             f", with {_count(df, 'degree')} of freedom" if df is not None and df < np.inf else ""
         )
         yield f"Standard errors and tests are {about.cov}{extra}."
+    if about.cov is not None and (unseen := inference.has_no_variance(solved)).any():
+        names = np.array(param_names(solved, about))[unseen.reshape(-1, unseen.shape[-1]).any(0)]
+        yield (
+            f"There is no standard error for {listing(names.tolist())}: this covariance gives "
+            "no variance beyond rounding. That happens when the fit forces the residuals to cancel "
+            "in each cluster or row that bears on a parameter, as with a level for each cluster."
+        )
+    if solved.effective is not None:
+        yield "Weights decay, so degrees of freedom count the effective number of rows."
     if _is_penalised(solved):
         yield "The penalty biases the estimates, so there are no tests or intervals."
 
@@ -195,8 +206,8 @@ def _on_one(solved: Solved, about: About) -> Iterator[str]:
         cause = "There are too few rows" if solved.factor.nobs <= rank else "Columns are collinear"
         yield (
             f"{cause} (rank {rank} of {size}): the data do not determine "
-            f"{_undetermined(solved, about)}. Those estimates are the smallest that fit, with no "
-            "standard errors."
+            f"{_undetermined(solved, about)}. For those, params holds the smallest values "
+            "that fit."
         )
     if inference.df_resid(solved) == 0:
         yield "No residual degrees of freedom are left, so there are no standard errors."

@@ -3,6 +3,8 @@
 import contextlib
 import functools
 import itertools
+import os
+import sys
 from collections.abc import Callable, Iterator
 from typing import Any, TypeVar
 
@@ -21,6 +23,12 @@ class _Programs:
 
     def __init__(self) -> None:
         self.traced = 0
+        self.has_run = self.is_forked = self.is_stuck = False
+
+    def after_fork(self) -> None:
+        """A forked process has none of the threads that JAX may have started in its parent."""
+        self.is_forked = "jax" in sys.modules
+        self.is_stuck = self.has_run
 
     @functools.cached_property
     def stage(self) -> Any:
@@ -31,6 +39,12 @@ class _Programs:
         return jax.jit(stage, static_argnums=(0, 1))
 
     def __call__(self, function: Callable[..., T], /, *arguments: Any, **static: Any) -> T:
+        if self.is_stuck:
+            raise RuntimeError(
+                "this process was forked after JAX had started, so compiled code would hang; "
+                "start workers with multiprocessing.get_context('spawn')"
+            )
+        self.has_run = True
         if self.traced >= sizes.MAX_PROGRAMS:
             self.traced = 0
             self.stage.clear_cache()
@@ -39,6 +53,8 @@ class _Programs:
 
 # `compiled(function, *arguments, **static)` calls a hashable function under `jax.jit`.
 compiled = _Programs()
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=compiled.after_fork)
 
 
 @contextlib.contextmanager

@@ -81,6 +81,8 @@ class Host(NamedTuple):
     def _is_large(self, work: Work) -> bool:
         if work.cost == math.inf:
             return True
+        if compiled.is_forked:
+            return False
         saving = self.source.saving()
         if self.is_tile:
             return self.compiles and saving > 0

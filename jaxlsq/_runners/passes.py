@@ -4,6 +4,7 @@ Short blocks keep the rounding error of a sum from growing with the number of ro
 one tile of rows go through the pass together, as one more batch axis.
 """
 
+import functools
 import math
 from collections.abc import Callable
 from typing import Any, TypeVar
@@ -36,6 +37,8 @@ def merge_rows(
     """
     if rows.X.shape[-2] <= block:
         return function(rows, *constants)
+    if rows.X.shape[-2] > np.iinfo(np.int32).max:
+        function = functools.partial(_with_long_counts, function)
     visit, firsts = _tiles(function, merge, rows, constants, block)
     p, k = rows.X.shape[-1], rows.Y.shape[-1]
     each = math.prod(rows.batch) * (p + 1) * (p + k) * rows.dtype.itemsize
@@ -53,6 +56,10 @@ def merge_rows(
     if len(firsts) <= most or merge is not add_up:
         return merge(lax.map(visit, firsts))
     return _running_sum(jax.jit(visit), firsts)
+
+
+def _with_long_counts(function: Callable[..., T], *arguments: Any) -> T:
+    return trees.map(lambda a: a.astype(int) if a.dtype == np.int32 else a, function(*arguments))
 
 
 def _running_sum(visit: Callable[[Any], T], firsts: np.ndarray) -> T:

@@ -12,7 +12,7 @@ those that leave from its step to the end of the block, 2 and 3.
 
 import math
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 
@@ -22,12 +22,12 @@ from .._kernels.selection import places_in
 from .._stages.rows import Rows
 
 
-class Decay(NamedTuple):
-    """What weights are multiplied by, for each step."""
+class Times(NamedTuple):
+    """For each step, the rows at whose times its weights stand."""
 
-    step: Array  # since the step before
-    leaving: Array | None  # from the time of the row that leaves to that of the block's first row
-    block: Array | None  # from then until this step
+    now: Array
+    previous: Array  # that of the step before
+    block: Array  # the block's first row
 
 
 class Steps(NamedTuple):
@@ -37,7 +37,7 @@ class Steps(NamedTuple):
     leave: Array | None  # the oldest row of the suffix; None if no row ever leaves
     head: Array  # whether a block begins
     anchor: Array  # the row that the block's sums are taken about
-    decay: Decay | None
+    times: Times | None  # None unless weights decay
 
 
 class Plan(NamedTuple):
@@ -53,14 +53,12 @@ class Plan(NamedTuple):
 
 def plan(
     start: np.ndarray,
-    clock: tuple[np.ndarray, float] | None,
-    dtype: np.dtype,
     lane: int,
     shape_for: Callable[[int], tuple[int, int]],
+    *,
+    decays: bool,
 ) -> Plan:
-    """Plan the scans for starts that never fall, under any `clock`.
-
-    A clock is `(ticks, rate)`: a row's weight halves each time `ticks · rate` grows by one.
+    """Plan the scans for starts that never fall.
 
     `shape_for(count)` gives the shape `(scans, lanes)` that holds at least `count` lanes, each of
     `lane` steps.
@@ -81,7 +79,7 @@ def plan(
         int(lengths.max()),
         lane * shape_for(math.ceil(lengths.sum() / lane))[1],
     )
-    whole = gone.any() and clock is None and longest * sizes.BLOCKS_IN_SCAN <= capacity
+    whole = gone.any() and not decays and longest * sizes.BLOCKS_IN_SCAN <= capacity
     if whole:
         ends, filled = lengths.cumsum(), 0
         while (block := ends.searchsorted(filled + capacity, "right")) < len(first):
@@ -98,22 +96,15 @@ def plan(
     enter[step_of_row] = np.arange(n, dtype=np.int32)
     begins[step_of_row[first]] = begins[total:] = True
     lengths = np.diff(step_of_row[first], append=size)
-    leave, decay = None, None
+    leave, times = None, None
     if gone.any():
         leave = (start - step_of_row).repeat(counts) + np.arange(size, dtype=np.int32)
         leave[leave >= (start + gone).repeat(counts)] = -1
-    if clock is not None:
-        ticks, rate = clock
-
-        def between(earlier: np.ndarray, later: np.ndarray) -> Any:
-            return np.exp2(-rate * np.maximum(later - earlier, 0)).astype(dtype, copy=False)
-
-        now, origin = ticks.repeat(counts), ticks[first].repeat(lengths)
-        decay = Decay(between(np.roll(now, 1), now), None, None)
-        if leave is not None:
-            decay = Decay(decay.step, between(ticks[leave], origin), between(origin, now))
+    if decays:
+        now = np.arange(n, dtype=np.int32).repeat(counts)
+        times = Times(now, np.roll(now, 1), first.repeat(lengths))
     numbers = np.arange(len(first), dtype=np.int32).repeat(lengths)
-    steps = Steps(enter, leave, begins, numbers, decay)
+    steps = Steps(enter, leave, begins, numbers, times)
     steps = trees.map(lambda a: a.reshape(scans, width, lane), steps)
     rounds = (longest // lane + 1).bit_length()
     return Plan(steps, first, start[first], step_of_row, rounds, bool(whole))

@@ -17,6 +17,7 @@ from .._runners.picking import pick
 from .._runners.runner import Piece, Work
 from .._stages.rows import Rows
 from .._stages.spec import Spec
+from .clock import Clock
 from .dense import Dense
 
 
@@ -28,7 +29,7 @@ class Runs(NamedTuple):
     start: np.ndarray
     stop: np.ndarray
     order: np.ndarray | None = None
-    clock: tuple[np.ndarray, float] | None = None  # as in `plan`, with ages from each run's end
+    clock: Clock | None = None  # with ages from each run's end
 
     @property
     def batch(self) -> tuple[int, ...]:
@@ -81,8 +82,7 @@ class Runs(NamedTuple):
 
         weights = present if (own := take("weights")) is None else np.where(present, own, 0)
         if self.clock is not None:
-            ticks, rate = self.clock
-            decayed = weights * np.exp2(-rate * (ticks[last] - ticks[position]))
+            decayed = weights * self.clock.decay(position, last)
             # A weight that underflows must still count as a row.
             weights = np.where(
                 weights > 0, np.maximum(decayed, np.finfo(self.table.dtype).tiny), weights

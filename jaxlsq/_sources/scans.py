@@ -21,7 +21,27 @@ from .._runners.passes import map_stacked
 from .._stages.packed import Packed, Terms, columns, count, fade, gather, multiply
 from .._stages.rows import Rows
 from .._stages.spec import Spec
-from .plan import Decay, Steps
+from .clock import Clock
+from .plan import Steps
+
+
+class Decay(NamedTuple):
+    """What weights are multiplied by, for each step."""
+
+    step: Array  # since the step before
+    lane: Array  # since the last step of the lane before
+    leaving: Array | None  # from the time of the row that leaves to that of the block's first row
+    block: Array | None  # from then until this step
+
+    @classmethod
+    def of(cls, clock: Clock | None, steps: Steps) -> "Decay | None":
+        if clock is None or steps.times is None:
+            return None
+        now, previous, block = steps.times
+        own = clock.decay(previous, now), clock.decay(previous[..., :1], now)
+        if steps.leave is None:
+            return cls(*own, None, None)
+        return cls(*own, clock.decay(steps.leave, block), clock.decay(block, now))
 
 
 class Handover(NamedTuple):
@@ -42,14 +62,19 @@ class Lanes(NamedTuple):
     handed: Handover | None  # None if the scan holds whole blocks, in which nothing decays
 
     @classmethod
-    def of(cls, table: Rows, spec: Spec, steps: Steps, handed: Handover | None) -> "Lanes":
-        enter, leave, head, anchor, decay = trees.map(lambda a: a.mT.copy(), steps)
+    def of(
+        cls, table: Rows, spec: Spec, clock: Clock | None, steps: Steps, handed: Handover | None
+    ) -> "Lanes":
+        given = *steps[:4], Decay.of(clock, steps)
+        enter, leave, head, anchor, decay = trees.map(lambda a: a.mT.copy(), given)
         leaving = None if leave is None else gather(table, leave)
         anchors = gather(table.replace(weights=None), anchor) if spec.intercept else None
         return cls(gather(table, enter), leaving, head, anchors, decay, handed)
 
 
-def hand_over(table: Rows, spec: Spec, steps: Steps, rounds: int, group: int = 1) -> Handover:
+def hand_over(
+    table: Rows, spec: Spec, clock: Clock | None, steps: Steps, rounds: int, group: int = 1
+) -> Handover:
     """The first pass, on a `group` of scans at a time. No block may span over `2**rounds` lanes."""
     xp, scans = namespace(table.X), len(steps.enter)
     steps = trees.map(lambda a: a.reshape(scans // group, -1, a.shape[-1]), steps)
@@ -62,14 +87,16 @@ def hand_over(table: Rows, spec: Spec, steps: Steps, rounds: int, group: int = 1
         return xp.moveaxis(a.reshape(len(a), scans, -1), 1, 0)
 
     whole = ~steps.head.any(-1).ravel()
-    totals = map_stacked(functools.partial(_prefix_total, table, spec, moving), steps)
-    decay = None if steps.decay is None else steps.decay.step.prod(-1).ravel()
-    prefix = _accumulate(trees.map(by_lane, totals), whole, decay, rounds, moving=moving)
+    totals = map_stacked(functools.partial(_prefix_total, table, spec, clock, moving), steps)
+    ends = (
+        None if clock is None or steps.times is None else (clock, steps.times.now[..., -1].ravel())
+    )
+    prefix = _accumulate(trees.map(by_lane, totals), whole, rounds, ends=ends, moving=moving)
     if steps.leave is None:
         return Handover(trees.map(by_scan, prefix), None)
-    totals = map_stacked(functools.partial(_suffix_total, table, spec), steps)
+    totals = map_stacked(functools.partial(_suffix_total, table, spec, clock), steps)
     backwards = trees.map(lambda a: by_lane(a)[:, ::-1], totals)
-    suffix = _accumulate(backwards, whole[::-1], None, rounds).totals[:, ::-1]
+    suffix = _accumulate(backwards, whole[::-1], rounds).totals[:, ::-1]
     return Handover(trees.map(by_scan, prefix), by_scan(suffix))
 
 
@@ -95,23 +122,25 @@ def _terms(rows: Rows, spec: Spec, decay: Array | None = None) -> Terms:
     return terms if decay is None else terms._replace(w=terms.w * decay)
 
 
-def _prefix_total(table: Rows, spec: Spec, moving: bool, steps: Steps) -> Packed:
+def _prefix_total(
+    table: Rows, spec: Spec, clock: Clock | None, moving: bool, steps: Steps
+) -> Packed:
     """The sums of the rows that enter each lane from its last head on."""
-    xp, later = namespace(table.X), None
-    if steps.decay is not None:
-        later = xp.pad(steps.decay.step[:, :0:-1], ((0, 0), (1, 0)), constant_values=1)
-        later = later.cumprod(1)[:, ::-1]
+    later = None
+    if clock is not None and steps.times is not None:
+        later = clock.decay(steps.times.now, steps.times.now[:, -1:])
     terms = _terms(gather(table, only(_from_last_head(steps.head), steps.enter, -1)), spec, later)
     return terms.sum(
         _mean(constant(terms)) if moving else _anchors(table, spec, steps.anchor[:, -1])
     )
 
 
-def _suffix_total(table: Rows, spec: Spec, steps: Steps) -> Packed:
+def _suffix_total(table: Rows, spec: Spec, clock: Clock | None, steps: Steps) -> Packed:
     """The sums of the rows that leave each lane before its first head."""
     assert steps.leave is not None
     rows = gather(table, only(_before_head(steps.head), steps.leave, -1))
-    terms = _terms(rows, spec, steps.decay and steps.decay.leaving)
+    decay = Decay.of(clock, steps)
+    terms = _terms(rows, spec, decay and decay.leaving)
     return terms.sum(_anchors(table, spec, steps.anchor[:, 0]))
 
 
@@ -123,26 +152,33 @@ def _mean(terms: Terms) -> Array:
 
 
 def _accumulate(
-    sums: Packed, whole: Array, decay: Array | None, rounds: int, *, moving: bool = False
+    sums: Packed,
+    whole: Array,
+    rounds: int,
+    *,
+    ends: tuple[Clock, Array] | None = None,
+    moving: bool = False,
 ) -> Packed:
     """For each lane, the sums of those before it, back to the first that is not `whole`.
 
-    Where anchors are not `moving`, lanes of one block share theirs.
+    Sums that decay stand at the time of the row at which their lane `ends`. Where anchors are not
+    `moving`, lanes of one block share theirs.
     """
-    State = tuple[Packed, Array, Array | None]
+    State = tuple[Packed, Array]
     xp = namespace(sums.totals)
     lane = xp.arange(len(whole), dtype=np.int32)
 
     def double(state: State, distance: Array) -> State:
-        own, whole, decay = state
-        far, far_whole, far_decay = trees.map(lambda a: xp.roll(a, distance, -1), state)
+        own, whole = state
+        far, far_whole = trees.map(lambda a: xp.roll(a, distance, -1), state)
+        decay = None if ends is None else ends[0].decay(xp.roll(ends[1], distance), ends[1])
         reached = whole & (lane >= distance)
         far = far._replace(totals=xp.where(reached[None], fade(far.totals, decay), 0))
         own = far.plus(own) if moving else own._replace(totals=far.totals + own.totals)
-        return own, reached & far_whole, None if decay is None else decay * far_decay
+        return own, reached & far_whole
 
     distances = 1 << np.arange(rounds, dtype=np.int32)
-    sums, _, _ = fold(double, (sums, whole, decay), distances, is_light=True)
+    sums, _ = fold(double, (sums, whole), distances, is_light=True)
     # The first step of all is a head, so what rolls round to the first lane is never used.
     handed = trees.map(lambda a: xp.roll(a, 1, -1), sums)
     return handed._replace(totals=xp.where((lane > 0)[None], handed.totals, 0))
@@ -178,19 +214,24 @@ def window_sums(lanes: Lanes, spec: Spec) -> Packed:
     def factors(rows: Rows, decay: Array | None = None) -> Array:
         return _terms(rows, spec, decay).factors(anchor).swapaxes(0, 1)
 
+    # Each scan starts from nothing: small terms added to a large total would all round alike.
     older = None
-    if lanes.leave is not None and suffix is not None:
+    if lanes.leave is not None:
         leaving = factors(lanes.leave, decay and decay.leaving), head, decay and decay.block
-        left, older = scan(backwards, suffix, leaving, reverse=True, is_light=True)
+        left, older = scan(backwards, nothing, leaving, reverse=True, is_light=True)
     entering = factors(lanes.enter), head, decay and decay.step, older
-    entered, windows = scan(forwards, prefix.totals, entering, is_light=True)
+    entered, windows = scan(forwards, nothing, entering, is_light=True)
+    before, after = prefix.totals, suffix
     if handed is None:  # What the lanes hand on is what their scans ended with.
         whole, rounds = early[-1], (head.shape[-1] // sizes.BLOCKS_IN_SCAN + 1).bit_length()
-        before = _accumulate(Packed(entered, prefix.anchor), whole, None, rounds).totals
-        after = _accumulate(Packed(left[:, ::-1], prefix.anchor), whole[::-1], None, rounds).totals
-        windows = windows + xp.where(early[:, None], before[None], 0)
-        windows = windows + xp.where(late[:, None], after[None, :, ::-1], 0)
-    return Packed(windows.swapaxes(0, 1), anchor)
+        before = _accumulate(Packed(entered, prefix.anchor), whole, rounds).totals
+        after = _accumulate(Packed(left[:, ::-1], prefix.anchor), whole[::-1], rounds).totals
+        after = after[:, ::-1]
+    windows = windows.swapaxes(0, 1)
+    windows = windows + xp.where(early[None], fade(before[:, None], decay and decay.lane), 0)
+    if after is not None:
+        windows = windows + xp.where(late[None], fade(after[:, None], decay and decay.block), 0)
+    return Packed(windows, anchor)
 
 
 def flattened(sums: Packed) -> Packed:

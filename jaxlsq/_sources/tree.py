@@ -12,7 +12,7 @@ import numpy as np
 
 from .._kernels import sizes, trees
 from .._kernels.arrays import Array, is_jax, namespace, pad
-from .._kernels.doubled import Doubled
+from .._kernels.doubled import visible
 from .._kernels.loops import fold, while_loop
 from .._kernels.platforms import device_tuning
 from .._kernels.reductions import count_codes
@@ -21,25 +21,7 @@ from .._runners.traced import update
 from .._stages import packed
 from .._stages.rows import Rows
 from .._stages.triangles import Triangle, merge
-
-
-class Clock(NamedTuple):
-    """A row's weight halves each time `ticks · rate` grows by one."""
-
-    ticks: Doubled  # [rows]: doubled, so that differences are exact
-    rate: Array
-
-    @classmethod
-    def of(cls, clock: tuple[np.ndarray, float], dtype: np.dtype) -> "Clock":
-        ticks = clock[0] - clock[0].min()
-        hi = ticks.astype(dtype)
-        lo = (ticks - hi.astype(ticks.dtype)).astype(dtype)
-        return cls(Doubled(hi, lo), np.asarray(clock[1], dtype))
-
-    def decay(self, row: Array, now: Array) -> Array:
-        hi, lo = (packed.take(part, now)[None] - packed.take(part, row) for part in self.ticks)
-        xp = namespace(hi)
-        return xp.exp2(-xp.maximum(hi + lo, 0) * self.rate)
+from .clock import Clock
 
 
 class Tree(NamedTuple):
@@ -123,16 +105,19 @@ class Tree(NamedTuple):
         index = position if self.order is None else packed.take(self.order, position)
         rows = packed.gather(self.table, xp.where(position >= 0, index, -1))
         z, w, (counts, bad, logs) = packed.Terms.of(rows, likelihood=True)
-        w = w if self.clock is None else w * self.clock.decay(position, now)
-        T = pad(xp.sqrt(w)[..., None, None], -1, after=len(z))
-        return Triangle(T, xp.moveaxis(z, 0, -1), counts.astype(np.int32), bad > 0, logs)
+        root = xp.sqrt(w)
+        root = (
+            root if self.clock is None else root * self.clock.power(0.5).decay(position, now[None])
+        )
+        T = pad(root[..., None, None], -1, after=len(z))
+        return Triangle(T, xp.moveaxis(visible(z), 0, -1), counts.astype(np.int32), bad > 0, logs)
 
     def _nodes(self, node: Array, now: Array) -> Triangle:
         parts = trees.map(lambda a: a[node], self.nodes)
         if self.clock is None:
             return parts
-        decay = self.clock.decay(self._last(node), now)
-        return parts._replace(T=parts.T * namespace(decay).sqrt(decay)[..., None, None])
+        root = self.clock.power(0.5).decay(self._last(node), now[None])
+        return parts._replace(T=parts.T * root[..., None, None])
 
 
 def _column(count: int) -> np.ndarray:

@@ -22,21 +22,22 @@ from .._stages.error import Summing
 from .._stages.packed import Packed
 from .._stages.rows import Origin, Rows
 from .._stages.spec import Spec
+from .clock import Clock
 from .plan import Plan, Steps, anchored_steps, plan
 from .runs import Runs
 from .scans import Handover, Lanes, flattened, hand_over, places, window_sums
 from .summary import Summarised
 from .summed import FromTree
-from .tree import Clock, Tree
+from .tree import Tree
 
 
 def plan_scans(
     start: np.ndarray,
-    clock: tuple[np.ndarray, float] | None,
     p: int,
     dtype: np.dtype,
     tuning: sizes.Tuning,
     *,
+    decays: bool,
     width: int = 1,
     group: int = 1,
 ) -> Plan:
@@ -47,17 +48,19 @@ def plan_scans(
         lanes = max(power_of_two(min(most + 1, count)), sizes.MIN_LANES)
         return group * math.ceil(count / (lanes * group)), lanes
 
-    return plan(start, clock, dtype, tuning.lane, shape_for)
+    return plan(start, tuning.lane, shape_for, decays=decays)
 
 
-def all_window_sums(table: Rows, spec: Spec, plan: Plan, rounds: int, position: Array) -> Packed:
+def all_window_sums(
+    table: Rows, spec: Spec, clock: Clock | None, plan: Plan, rounds: int, position: Array
+) -> Packed:
     """`[count, windows]`: those that end at each `position`, inside a trace, with derivatives."""
     steps = anchored_steps(plan, table)
 
     def visit(scan: tuple[Steps, Handover]) -> Packed:
-        return window_sums(Lanes.of(table, spec, *scan), spec)
+        return window_sums(Lanes.of(table, spec, clock, *scan), spec)
 
-    sums = flattened(map_stacked(visit, (steps, hand_over(table, spec, steps, rounds))))
+    sums = flattened(map_stacked(visit, (steps, hand_over(table, spec, clock, steps, rounds))))
     return trees.map(lambda a: a[:, places(plan.step_of_row[position], steps.enter.shape)], sums)
 
 
@@ -103,7 +106,7 @@ class Windows:
     spec: Spec  # with one axis, of the problems
     start: np.ndarray
     order: np.ndarray | None  # the problem at each position, unless that is the position
-    clock: tuple[np.ndarray, float] | None
+    clock: Clock | None
 
     has_moments: ClassVar[bool] = True
     rereads: ClassVar[bool] = False
@@ -138,48 +141,51 @@ class Windows:
         return self._scanned(large) if chosen is None else self._again(chosen, work, large)
 
     def _scanned(self, compiles: bool) -> Iterator[Piece]:
-        table, spec, tile = self.table, self.spec, sizes.SCANS_PER_TILE
+        table, spec, clock, scans = self.table, self.spec, self.clock, sizes.SCANS_PER_TILE
         # Matrices that are not unrolled are large enough to fill the cache one scan at a time.
-        width = tile if self.features <= sizes.FUSED_COLUMNS and not compiles else 1
-        group = tile if compiles else 1
+        width = scans if self.features <= sizes.FUSED_COLUMNS and not compiles else 1
+        group = scans if compiles else 1
         found = plan_scans(
             self.start,
-            self.clock,
-            table.X.shape[-1],
+            self.features,
             table.dtype,
             sizes.CPU,
+            decays=clock is not None,
             width=width,
             group=group,
         )
         steps = anchored_steps(found, table)
-        handed = None if found.whole else hand_over(table, spec, steps, found.rounds, group)
+        handed = None if found.whole else hand_over(table, spec, clock, steps, found.rounds, group)
         size = steps.enter[:group].size
         place = places(np.arange(size), steps.enter.shape)
         edges = found.step_of_row.searchsorted(
             np.arange(len(steps.enter) // group + 1, dtype=np.int32) * size
         )
 
-        def load(number: int, buffers: Buffers) -> Scans:
+        def load(number: int, problems: np.ndarray, buffers: Buffers) -> Scans:
             own = trees.map(lambda a: a[number * group : (number + 1) * group], (steps, handed))
-            position = np.maximum(own[0].enter.mT.ravel(), 0)
-            problems = position if self.order is None else self.order[position]
-            return Scans(Lanes.of(table, spec, *own), pick(spec, self.batch, problems))
+            return Scans(Lanes.of(table, spec, clock, *own), pick(spec, self.batch, problems))
 
         for number, (first, stop) in enumerate(itertools.pairwise(edges)):
             if first < stop:
                 into = slice(first, stop) if self.order is None else self.order[first:stop]
                 kept = place.take(found.step_of_row[first:stop] - number * size)
-                yield Piece(into, kept, into, compiles, functools.partial(load, number), compiles)
+                position = steps.enter[number * group : (number + 1) * group].mT.ravel().clip(0)
+                problems = position if self.order is None else self.order[position]
+                tile = functools.partial(load, number, problems)
+                yield Piece(into, kept, problems, compiles, tile, loops=compiles)
 
     def _again(self, chosen: np.ndarray, work: Work, large: bool) -> Iterator[Piece]:
         runs = self.as_runs()
         lengths = (runs.stop - runs.start)[chosen]
         is_gathered = lengths <= max(sizes.SHORT_WINDOW, sizes.GATHERED_ROWS // len(chosen))
+        if self.clock is not None:  # The tree holds square roots of weights, which last longer.
+            is_gathered[:] = False
         gathered = int(lengths[is_gathered].sum()) * self.table.row_bytes * sizes.GATHER_WEIGHT
         yield from runs.pieces(chosen[is_gathered], work, large and gathered > sizes.MODEST_BYTES)
         if not len(long := chosen[~is_gathered]):
             return
-        tree = Tree.blank(self.table, None, self.clock and Clock.of(self.clock, self.table.dtype))
+        tree = Tree.blank(self.table, None, self.clock)
         source = FromTree(
             tree.grown(runs.start[long], runs.stop[long]), self.spec, runs.start, runs.stop
         )

@@ -94,6 +94,11 @@ class Rows:
         w = only(w >= 0, w)
         return w if gaps is None else only(~gaps, w, 0)
 
+    def counts(self) -> Array:
+        """`[..., n]`: whether each row counts."""
+        w = self.row_weights()
+        return namespace(self.X).ones(self.X.shape[:-1], bool) if w is None else w != 0
+
     def counted(self, origin: Origin | None = None) -> tuple[Array, Array, Array | None]:
         """X and Y, less any `origin`, and the `row_weights`. All are zero in a dropped row."""
         w, (x, y) = self.row_weights(), origin or (None, None)

@@ -9,10 +9,11 @@ import numpy as np
 
 from .._kernels import trees
 from .._kernels.arrays import Array, finite, namespace, only
-from .._kernels.doubled import exponent, times_power_of_two
+from .._kernels.doubled import data_times_power_of_two, exponent, times_power_of_two, visible
 from .._kernels.products import by_columns
 from .._kernels.reductions import add_blocks
 from .._status import Status
+from .error import PROMISE
 from .rows import Origin, Rows
 from .solved import Centre, Solved, status_where
 from .spec import Spec
@@ -33,7 +34,7 @@ class Extremes(NamedTuple):
         xp, w = namespace(rows.X), rows.row_weights()
 
         def sides(columns: Array) -> list[Array]:
-            columns = by_columns(columns.astype(rows.dtype, copy=False))
+            columns = visible(by_columns(columns.astype(rows.dtype, copy=False)))
             marked = only(~xp.isnan(columns), columns, np.inf)
             counts = True if w is None else w[..., None] != 0
             if signed:
@@ -108,8 +109,8 @@ class Scaling(NamedTuple):
     def scale(self, rows: Rows) -> Rows:
         """The scaled rows: finite everywhere, with dropped rows at weight zero."""
         X, Y, w = rows.counted()
-        X = times_power_of_two(finite(by_columns(X)), -self.x[..., None, :])
-        Y = times_power_of_two(finite(by_columns(Y)), -self.y[..., None, :])
+        X = data_times_power_of_two(finite(by_columns(X)), -self.x[..., None, :])
+        Y = data_times_power_of_two(finite(by_columns(Y)), -self.y[..., None, :])
         if w is not None:
             w = times_power_of_two(finite(w), -2 * self.w[..., None])
         return Rows(X, Y, w, rows.dtype)
@@ -155,10 +156,14 @@ class Scaling(NamedTuple):
         )
         back = times_power_of_two(coef, x - self.y[..., None])
         in_range = (abs(back - solved.coef) <= np.finfo(coef.dtype).eps).all(-1)
+        intercept = up(solved.intercept, self.y)
+        if intercept is not None:
+            lost = abs(times_power_of_two(intercept, -self.y) - solved.intercept)
+            in_range = in_range & (lost <= PROMISE * np.finfo(coef.dtype).eps)
         solved = solved._replace(
             factor=factor._replace(root=root, centre=centre),
             coef=coef,
-            intercept=up(solved.intercept, self.y),
+            intercept=intercept,
             y_mean=up(solved.y_mean, self.y),
             residual=residual,
             rss=residual * residual,

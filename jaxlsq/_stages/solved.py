@@ -74,6 +74,13 @@ class Spread(NamedTuple):
     df: Array | None  # [...]: of the t and F tests; None is the residual degrees of freedom
 
 
+class Effective(NamedTuple):
+    """What rows whose weights have decayed are worth, in rows of equal weight."""
+
+    rows: Array  # [...]: so many
+    weight: Array  # [...]: each of this weight
+
+
 class Solved(NamedTuple):
     """The answers to a batch of problems. A failed problem's numbers are NaN.
 
@@ -96,6 +103,7 @@ class Solved(NamedTuple):
     ridge: Array | None = None  # [..., p] or [..., 1]
     spread: Spread | None = None  # None for the classical covariance
     scale: Array | None = None  # a robust estimate of σ, in place of the one from rss
+    effective: Effective | None = None  # None unless weights decay
 
     @classmethod
     def of(

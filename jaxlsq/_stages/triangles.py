@@ -2,6 +2,8 @@
 
 from typing import NamedTuple
 
+import numpy as np
+
 from .._kernels.arrays import Array, finite, join, namespace, nonzero, pad
 from .._kernels.doubled import exponent, times_power_of_two
 from .._kernels.factorisations import solve_upper, triangle
@@ -111,8 +113,11 @@ def scaled(summary: Triangle, spec: Spec) -> tuple[Array, Scaling]:
     scaling = Scaling.of(
         Origin(size[..., :-1], size[..., -1:]), w, invalid, summary.nobs, logs, spec
     )
-    overflowed = ~xp.isfinite(summary.T).all((-2, -1))[..., None]
-    status = xp.maximum(scaling.status, status_where((overflowed, Status.ILL_CONDITIONED)))
+    # Triangles are merged in the user's units, so near either end of the range they lose digits.
+    info = np.finfo(T.dtype)
+    is_lost = ((size > 0) & (size < info.tiny / info.eps)).any(-1)
+    is_lost = (is_lost | ~xp.isfinite(summary.T).all((-2, -1)))[..., None]
+    status = xp.maximum(scaling.status, status_where((is_lost, Status.ILL_CONDITIONED)))
     scaling, power = scaling._replace(status=status), join([scaling.x, scaling.y])
 
     ones, columns = T[..., :1], times_power_of_two(T[..., 1:], -power[..., None, :])

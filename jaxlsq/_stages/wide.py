@@ -9,10 +9,10 @@ import numpy as np
 from .._kernels import sizes
 from .._kernels.arrays import Array, finite, join, namespace, only
 from .._kernels.factorisations import inverse_cholesky, qr, solve_upper, triangle
-from .._kernels.products import diagonal, dot, identity_like, matmul, matvec, vecmat
+from .._kernels.products import diagonal, dot, identity_like, matmul, matvec, norm, vecmat
 from .._kernels.selection import top
 from .._status import Status
-from .error import PROMISE, allowance, has_half_digits, in_range, sum_error
+from .error import GRAM_ERROR, PROMISE, allowance, has_half_digits, in_range, sum_error
 from .rank import column_scale, surely_full_rank
 from .rows import Rows, first_moments, means
 from .solved import Centre, Factor, Solved, status_where
@@ -30,7 +30,8 @@ def row_system(A: Array, ridge: Array | None, ones: Array | None) -> Array:
     """The matrix `[..., n, n]` that α solves. `ones` is the intercept's column at unit length."""
     if ridge is None:
         return matmul(A, A.mT)
-    K = matmul(A / ridge[..., None, :], A.mT)
+    B = A * ridge[..., None, :] ** -0.5
+    K = matmul(B, B.mT)
     if ones is not None:
         # Centring leaves a lone eigenvalue of 1 along `ones`. Raising it does not change α.
         K = K + diagonal(K).mean(-1)[..., None, None] * ones[..., None] * ones[..., None, :]
@@ -52,23 +53,32 @@ def solve_by_rows(rows: Rows, spec: Spec, *, with_root: bool) -> tuple[Solved, A
         centre, y_mean = Centre(origin.x, rest.x, xp.sqrt(dot(sqrt_w, sqrt_w))), origin.y + rest.y
         ones = sqrt_w / centre.sqrt_weight[..., None]
         mean = centre.sqrt_weight[..., None] * centre.shift
-    A, b = X * sqrt_w[..., None], Y.mT * sqrt_w[..., None, :]
+    A, b = X if w is None else X * sqrt_w[..., None], Y.mT * sqrt_w[..., None, :]
 
     K = row_system(A, ridge, ones)
     W = inverse_cholesky(K)
     alpha = matvec(W[..., None, :, :], vecmat(b, W[..., None, :, :]))
     metric = xp.ones_like(A[..., 0, :1]) if ridge is None else only(ridge > 0, ridge)
     coef = vecmat(alpha, A[..., None, :, :]) / metric[..., None, :]
+    # One step from the true residual costs far less than K did.
+    gap = b - matvec(A[..., None, :, :], coef)
+    step = matvec(
+        W[..., None, :, :], vecmat(gap if ridge is None else gap - alpha, W[..., None, :, :])
+    )
+    alpha, coef = alpha + step, coef + vecmat(step, A[..., None, :, :]) / metric[..., None, :]
 
     # The estimate of `error.py`, for K: the error in Λ^½·coef, carried to unit columns by the
-    # longest of them.
+    # longest of them. The step shrinks that, and leaves the rounding of Aᵀα and of the gap.
     squares = dot(A, A, -2) + (0 if ridge is None else ridge)
     stretch, row_squares, variance = squares / metric, diagonal(K), dot(W, W)
     inflation = xp.maximum(dot(variance, row_squares) - n, 0) + 2
     gamma = sum_error(min(p, sizes.PRODUCT_ROWS)) * (1 + n**0.5 / 4)
     gain = gamma * xp.sqrt(inflation * stretch.max(-1))[..., None]
-    error = gain * xp.sqrt(dot(alpha * row_squares[..., None, :], alpha))
     z, total = xp.sqrt(dot(coef * squares[..., None, :], coef)), xp.sqrt(dot(b, b))
+    error = gain * xp.sqrt(dot(alpha * row_squares[..., None, :], alpha))
+    error = error * xp.minimum(gamma * spec.eps * inflation, 1)[..., None]
+    error = error + norm(stretch)[..., None] * norm(alpha)
+    error = error + GRAM_ERROR * xp.sqrt(stretch.max(-1) * variance.sum(-1))[..., None] * z
     if ridge is None:
         residual, allowed = xp.zeros_like(z), PROMISE * z
         root = matmul(matmul(A.mT, W), W.mT) if with_root else None
@@ -76,9 +86,7 @@ def solve_by_rows(rows: Rows, spec: Spec, *, with_root: bool) -> tuple[Solved, A
     else:
         residual = xp.sqrt(dot(alpha, alpha))
         root = _ridge_root(A, metric) if spec.keep is Keep.COVARIANCE else None
-        # Some combination of the n + 1 longest columns is zero but for its penalty.
-        kappa_squared = top(stretch, n + 1)[0][..., n]
-        kappa_squared = kappa_squared * xp.maximum(row_squares.max(-1) / stretch.max(-1), 1)
+        kappa_squared = squared_condition(stretch, row_squares)
         cond = xp.sqrt(kappa_squared)
         trace = (xp.square(column_scale(xp.sqrt(squares), mean)) / metric).max(-1)
         allowed = allowance(PROMISE, z, kappa_squared[..., None], xp.sqrt(dot(alpha, b)))
@@ -97,6 +105,13 @@ def solve_by_rows(rows: Rows, spec: Spec, *, with_root: bool) -> tuple[Solved, A
     return Solved.of(factor, coef, intercept, y_mean, residual, total, status=status, rung=1), done
 
 
+def squared_condition(stretch: Array, row_squares: Array) -> Array:
+    """At most κ², from the squared lengths of the columns and rows of `A Λ^-½`, each plus 1."""
+    # Some combination of the n + 1 longest columns is zero but for its penalty.
+    least = top(stretch, row_squares.shape[-1] + 1)[0][..., -1]
+    return least * namespace(least).maximum(row_squares.max(-1) / stretch.max(-1), 1)
+
+
 def _ridge_root(A: Array, ridge: Array) -> Array:
     """`[..., p, n]`: with `Λ^-½ Aᵀ = Q R`, the Gram matrix is `RRᵀ + I` on the span of `Λ^-½ Q`."""
     scale = 1 / namespace(A).sqrt(ridge)[..., None]
@@ -106,7 +121,7 @@ def _ridge_root(A: Array, ridge: Array) -> Array:
 
 
 def with_narrow_root(solved: Solved, rows: Rows, spec: Spec) -> Solved:
-    """A QR solution of wide ridge, with its p × p root cut down to what `solve_by_rows` gives."""
+    """A QR solution of wide ridge, with its root cut down to what `solve_by_rows` gives."""
     factor, root = solved.factor, solved.factor.root
     if root is None or spec.keep is not Keep.COVARIANCE:
         return solved._replace(factor=factor._replace(root=None))

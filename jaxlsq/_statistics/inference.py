@@ -21,12 +21,18 @@ from .._kernels.arrays import (
     pad,
     safe_sqrt,
 )
-from .._kernels.products import dot, matmul, norm
+from .._kernels.products import diagonal, dot, matmul, norm
+from .._stages.error import PROMISE
 from .._stages.solved import Solved
 from .._stages.spec import DEFAULT_RCOND_IN_EPS
 from .distributions import log_t_tail, probability, t_quantile
 from .undefined import not_negative, product
 from .whitening import finite_root, identified, identity, less_means, with_lead
+
+# A sandwich's variance is taken for rounding only under this share of the classical one.
+FLOOR_SHARE = 1e-4
+# The rounding of a quadratic form, in eps of its terms.
+SUM_ROUNDING = 8
 
 # What was solved
 
@@ -43,6 +49,11 @@ def parameters(solved: Solved) -> Array:
     if solved.intercept is None:
         return solved.coef
     return join([solved.intercept[..., None], solved.coef])
+
+
+def estimates(solved: Solved) -> Array:
+    """`parameters`, with NaN in place of those that the data do not identify."""
+    return only(identified(solved), parameters(solved))
 
 
 def nobs(solved: Solved) -> Array:
@@ -121,10 +132,19 @@ def df_used(solved: Solved) -> Array:
     return only(known, directions.astype(solved.coef.dtype) - shrinkage)
 
 
+def sample_size(solved: Solved) -> Array:
+    """`nobs`, or if weights decay, the number of equal rows that they are worth."""
+    return solved.factor.nobs if solved.effective is None else solved.effective.rows
+
+
 def df_resid(solved: Solved) -> Array:
-    """`nobs − df_used`."""
+    """`sample_size − df_used`."""
     known, directions, shrinkage = _hat_trace(solved)
-    return only(known, (solved.factor.nobs - directions).astype(solved.coef.dtype) + shrinkage)
+    df = (sample_size(solved) - directions).astype(solved.coef.dtype) + shrinkage
+    if solved.effective is not None:
+        has_residual = (solved.factor.nobs > directions) | (shrinkage > 0)
+        df = only(has_residual & (df > 0), df, 0)
+    return only(known, df)
 
 
 def df_model(solved: Solved) -> Array:
@@ -151,7 +171,8 @@ def sigma(solved: Solved) -> Array:
     df = _positive_df(solved)
     if solved.scale is not None:
         return only(df > 0, solved.scale)
-    return only(df > 0, solved.residual) / namespace(df).sqrt(df)
+    weight = 1 if solved.effective is None else solved.effective.weight
+    return only(df > 0, solved.residual) / namespace(df).sqrt(df * weight)
 
 
 def r2(solved: Solved) -> Array:
@@ -160,7 +181,7 @@ def r2(solved: Solved) -> Array:
 
 def adjusted_r2(solved: Solved) -> Array:
     df = _positive_df(solved)
-    total = (solved.factor.nobs - int(solved.has_intercept)).astype(df.dtype)
+    total = (sample_size(solved) - int(solved.has_intercept)).astype(df.dtype)
     defined = (df > 0) & not_negative(solved.unexplained)
     return 1 - only(defined, solved.unexplained) * (total / only(defined, df))
 
@@ -199,17 +220,40 @@ def scale_and_meat(solved: Solved) -> tuple[Array, Array | None]:
     return sigma(solved), identity(root, root.shape[-1], root.ndim) - matmul(root.mT, penalised)
 
 
-def unscaled_error(W: Array, meat: Array | None) -> Array:
-    """`√(wᵀ meat w)` for each whitened row of W, which may lack its leading zeros."""
+def variance_floor(solved: Solved) -> Array | None:
+    """`[...]`: the whitened variance that rounding alone may put in a sandwich; None if none is.
+
+    The residuals err as the coefficients do. Where they are all rounding, so is every variance,
+    and only one that is far below the classical one is singled out.
+    """
+    if solved.spread is None or solved.spread.meat is None:
+        return None
+    unexplained, df = constant((solved.unexplained, df_resid(solved)))
+    noise = (PROMISE * np.finfo(df.dtype).eps) ** 2 / only(unexplained > 0, unexplained, np.inf)
+    return namespace(df).minimum(noise, FLOOR_SHARE / only(df > 1, df, 1))
+
+
+def unscaled_error(W: Array, meat: Array | None, floor: Array | None = None) -> Array:
+    """`√(wᵀ meat w)` for each whitened row of W, which may lack its leading zeros.
+
+    It is NaN where the variance is no more than a `variance_floor`, or than its own rounding.
+    """
     size = norm(W)
     if meat is None:
         return size
-    skip = meat.shape[-1] - W.shape[-1]
-    W = W / constant(nonzero(size))[..., None]
-    variance = dot(matmul(W, lift(meat[..., skip:, skip:], W.ndim)), W)
+    skip, eps = meat.shape[-1] - W.shape[-1], np.finfo(W.dtype).eps
+    W, meat = W / constant(nonzero(size))[..., None], lift(meat[..., skip:, skip:], W.ndim)
+    variance = dot(matmul(W, meat), W)
     # Only the meat of two-way clusters can be negative by more than rounding.
-    rounded = (variance < 0) & (variance > -DEFAULT_RCOND_IN_EPS * np.finfo(W.dtype).eps)
-    return constant(nonzero(size)) * safe_sqrt(only(~rounded, variance, 0))
+    rounded = (variance < 0) & (variance > -DEFAULT_RCOND_IN_EPS * eps)
+    variance = only(~rounded, variance, 0)
+    if floor is not None:
+        terms = dot(abs(W), safe_sqrt(abs(diagonal(meat)))[..., None, :])
+        floor = lift(floor[..., None], variance.ndim)
+        is_noise = (variance <= floor + SUM_ROUNDING * eps * constant(terms) ** 2) & (floor > 0)
+        is_noise = is_noise & (size > 0)
+        return only(~is_noise, constant(nonzero(size)) * safe_sqrt(only(~is_noise, variance, 1)))
+    return constant(nonzero(size)) * safe_sqrt(variance)
 
 
 def _whitened_parameters(solved: Solved) -> list[Array]:
@@ -223,8 +267,19 @@ def _whitened_parameters(solved: Solved) -> list[Array]:
 
 def stderr(solved: Solved) -> Array:
     scale, meat = scale_and_meat(solved)
-    errors = join([unscaled_error(W, meat) for W in _whitened_parameters(solved)])
-    return product(identified(solved), scale[..., None], errors)
+    return product(identified(solved), scale[..., None], _unscaled_errors(solved, meat))
+
+
+def _unscaled_errors(solved: Solved, meat: Array | None) -> Array:
+    floor = variance_floor(solved)
+    return join([unscaled_error(W, meat, floor) for W in _whitened_parameters(solved)])
+
+
+def has_no_variance(solved: Solved) -> Array:
+    """`[..., P]`: the parameters to which a sandwich gives no variance beyond rounding."""
+    scale, meat = scale_and_meat(solved)
+    errors = _unscaled_errors(solved, meat)
+    return identified(solved) & (scale > 0)[..., None] & ~not_negative(errors)
 
 
 def covariance(solved: Solved) -> Array:
@@ -232,6 +287,8 @@ def covariance(solved: Solved) -> Array:
     (scale, meat), (*first, W) = scale_and_meat(solved), _whitened_parameters(solved)
     B = join([*first, with_lead(solved, W, 0.0)], -2, core=2) * finite(scale)[..., None, None]
     known = identified(solved) & not_negative(scale)[..., None]
+    if solved.spread is not None:
+        known = known & ~has_no_variance(solved)
     V = matmul(B if meat is None else matmul(B, meat), B.mT)
     return only(known[..., None] & known[..., None, :], V)
 

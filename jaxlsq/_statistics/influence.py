@@ -23,6 +23,7 @@ from .._stages.solved import Solved
 from .._stages.spec import DEFAULT_RCOND_IN_EPS
 from .._status import Status
 from . import inference, prediction
+from .deletion import Deletion
 from .undefined import not_negative
 from .wald import FStatistic
 from .whitening import constant_svd, finite_root, identified, less_means, straighten, whiten
@@ -139,12 +140,12 @@ def _sample(solved: Solved, X: Array, y: Array, w: Array) -> _Sample:
 
 
 def _by_row(solved: Solved, sample: _Sample, w: Array) -> ByRow:
-    e, df = sample.e, sample.df[..., None]
-    xp, eps = namespace(e), np.finfo(e.dtype).eps
+    (e, room), df = Deletion.of(solved).room(sample.Q, sample.e), sample.df[..., None]
+    xp = namespace(e)
     leverage = xp.minimum(dot(sample.Q, sample.Q), 1)
     has_factor = not_negative(inference.df_used(solved))[..., None]
-    free = sample.testable[..., None] & sample.counts & (1 - leverage > eps**0.5)
-    room = only(free, 1 - leverage, 1)
+    free = sample.testable[..., None] & sample.counts & (room > 0)
+    room = only(free, room, 1)
     standardised = e * xp.sqrt(df / room)
     others = xp.maximum(1 - e * e / room, 0)  # the share of rss that the other rows hold
     studentised = e * safe_sqrt((df - 1) / room) / nonzero(safe_sqrt(others))

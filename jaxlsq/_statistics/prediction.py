@@ -47,7 +47,9 @@ def limits(solved: Solved, X: Array, weights: Array, level: float) -> Array:
     if may_be_deficient(solved):
         usable = usable & (norm(inestimable(solved, X, centred)[0]) == 0)
     scale, meat = inference.scale_and_meat(solved)
-    unscaled = inference.unscaled_error(whiten(solved, centred), meat)
+    unscaled = inference.unscaled_error(
+        whiten(solved, centred), meat, inference.variance_floor(solved)
+    )
     error = product(usable, lift(scale[..., None], usable.ndim), unscaled)
     sigma = lift(finite(inference.sigma(solved))[..., None], usable.ndim)
     noise = sigma / only(weights > 0, weights, 1) ** 0.5

@@ -7,24 +7,32 @@ There the bread of the sandwich is the identity, and nothing overflows or cancel
 import dataclasses
 import math
 import numbers
-from collections.abc import Sized
-from typing import NamedTuple
+from collections.abc import Callable, Sized
+from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
 
 from .._kernels import trees
-from .._kernels.arrays import Array, finite, is_jax, join, namespace, nonzero, only, pad
+from .._kernels.arrays import Array, finite, is_jax, join, namespace, nonzero, only, pad, safe_sqrt
+from .._kernels.lazy import jax
+from .._kernels.loops import cond
 from .._kernels.platforms import tuning
 from .._kernels.products import cross, dot, matmul, matvec
 from .._kernels.reductions import moving_sums, sum_by_code
+from .._methods.batching import any_in_batch
 from .._runners.passes import add_up
 from .._runners.runner import Runner, Work
 from .._sources.dense import Dense
 from .._stages.rows import Origin, Rows
 from .._stages.solved import Centre, Solved, Spread
-from .inference import df_resid
+from .deletion import Deletion
+from .inference import df_resid, df_used, sample_size
+
+T = TypeVar("T")
 
 WORK = Work(1)
+# Under this, one less a leverage has lost too many digits to the subtraction.
+LEAST_ROOM = 1 / 64
 
 
 class Whitened(NamedTuple):
@@ -60,19 +68,29 @@ class HC:
     def __str__(self) -> str:
         return f"HC{self.variant}"
 
-    def meat(self, rows: Whitened) -> Array:
-        """Those of two sets of rows add up."""
+    def meat(self, rows: Whitened) -> tuple[Array, Array]:
+        """The meat, and how many rows have too high a leverage for it. Both add up over rows."""
         xp, u = namespace(rows.r), rows.w * rows.r
+        is_high = xp.zeros_like(u[..., :1], bool)
         if self.variant == 1:
             u = u * xp.sqrt(rows.nobs / rows.df)[..., None]
         elif self.variant > 1:
             free = 1 - rows.w * dot(rows.z, rows.z)
-            # A row of leverage 1 is fitted exactly and shows no variance: it gets the pooled one.
-            pinned = free < np.finfo(free.dtype).eps ** 0.5
-            free = only(~pinned, free, 1)
-            pooled = xp.sqrt(xp.where(pinned, rows.w, 1) / rows.df[..., None])
-            u = only(~pinned, u / (free if self.variant == 3 else xp.sqrt(free)), pooled)
-        return _gram(u[..., None] * rows.z)
+            is_high = free < LEAST_ROOM
+            u = self._inflated(u, only(~is_high, free, 1))
+        return _gram(u[..., None] * rows.z), is_high.sum(-1, dtype=np.int32)
+
+    def careful_meat(self, rows: Whitened, deletion: Deletion) -> Array:
+        """HC2 or HC3 at any leverage, from all the rows at once."""
+        sqrt_w = safe_sqrt(rows.w)
+        Q = sqrt_w[..., None] * rows.z
+        e, free = deletion.room(Q, sqrt_w * rows.r)
+        # A row of leverage 1 is fitted exactly and shows no variance: it gets the pooled one.
+        u = only(free > 0, self._inflated(e, nonzero(free)), rows.df[..., None] ** -0.5)
+        return _gram(u[..., None] * Q)
+
+    def _inflated(self, residuals: Array, free: Array) -> Array:
+        return residuals / (free if self.variant == 3 else namespace(free).sqrt(free))
 
 
 @dataclasses.dataclass(frozen=True)
@@ -165,6 +183,7 @@ class _Fitted(NamedTuple):
     residual: Array
     nobs: Array
     df: Array
+    deletion: Deletion | None
 
     def counted(self, rows: Rows) -> tuple[Array, Array, Array]:
         """X less the shift, y less its mean, and the weights."""
@@ -181,19 +200,41 @@ def with_sandwich(run: Runner, solved: Solved, kind: Kind) -> Solved:
     """`solved`, with the covariance of each target if that needs the rows of `run`."""
     if not isinstance(kind, Sandwich) or solved.factor.root is None:
         return solved
-    df, factor = df_resid(solved), solved.factor
-    numbers = solved.coef, solved.factor.root, factor.centre, solved.y_mean, solved.residual
-    coef, root, centre, y_mean, residual = trees.map(finite, numbers)
-    nobs = factor.nobs.astype(df.dtype)
-    fitted = _Fitted(coef, root, centre, y_mean, residual, nobs, only(df > 0, df, 1))
+    return solved._replace(spread=spread_of(run, solved, kind))
 
-    def step(tile: Runner, fitted: _Fitted) -> tuple[Array, Array | None]:
-        return tile.call(_meat, fitted, kind=kind)
+
+def spread_of(run: Runner, solved: Solved, kind: Sandwich) -> Spread:
+    return Spread(solved.residual, *_for_targets(run, solved, _meat, kind=kind))
+
+
+def share_unseen(run: Runner, solved: Solved) -> Array:
+    """How much of the fit's rss, or of its leverage, the rows of `run` fail to account for."""
+    squares, leverage = _for_targets(run, solved, _totals)
+    is_noisy = solved.unexplained > np.finfo(squares.dtype).eps
+    return namespace(squares).maximum(only(is_noisy, 1 - squares, 0), df_used(solved) - leverage)
+
+
+def _for_targets(run: Runner, solved: Solved, stage: Callable[..., T], **static: Any) -> T:
+    """`stage(source, fitted)`, with each target as a problem of its own."""
+    df, factor = df_resid(solved), solved.factor
+    numbers = solved.coef, factor.root, factor.centre, solved.y_mean, solved.residual
+    coef, root, centre, y_mean, residual = trees.map(finite, numbers)
+    kind = static.get("kind")
+    deletion = Deletion.of(solved) if isinstance(kind, HC) and kind.variant > 1 else None
+    nobs = sample_size(solved).astype(df.dtype)
+    fitted = _Fitted(coef, root, centre, y_mean, residual, nobs, only(df > 0, df, 1), deletion)
+
+    def step(tile: Runner, fitted: _Fitted) -> T:
+        return tile.call(stage, fitted, **static)
 
     apart = run.over(run.source.targets_apart())
     has_work = solved.status.size and run.source.rows_in_all
-    meat, df_tests = apart.map(step, fitted, work=WORK) if has_work else step(apart, fitted)
-    return solved._replace(spread=Spread(solved.residual, meat, df_tests))
+    return apart.map(step, fitted, work=WORK) if has_work else step(apart, fitted)
+
+
+def _totals(source: Dense, fitted: _Fitted) -> tuple[Array, Array]:
+    rows = _whitened(source.rows, fitted, None if fitted.centre is None else 0 * fitted.residual)
+    return dot(rows.w * rows.r, rows.r), dot(rows.w, dot(rows.z, rows.z))
 
 
 def _meat(source: Dense, fitted: _Fitted, *, kind: Sandwich) -> tuple[Array, Array | None]:
@@ -202,9 +243,19 @@ def _meat(source: Dense, fitted: _Fitted, *, kind: Sandwich) -> tuple[Array, Arr
     block = source.rows_in_all if is_jax(rows.X) else None
     rest = None if fitted.centre is None else source.merged(_rest, add_up, fitted, block=block)
     if isinstance(kind, HC):
-        return source.merged(
+        meat, high = source.merged(
             lambda *a: kind.meat(_whitened(*a)), add_up, fitted, rest, block=block
-        ), None
+        )
+        if fitted.deletion is None:
+            return meat, None
+
+        def careful() -> Array:
+            assert fitted.deletion is not None
+            return kind.careful_meat(_whitened(rows, fitted, rest), fitted.deletion)
+
+        if not is_jax(meat):
+            return careful() if high.any() else meat, None
+        return cond(any_in_batch(high > 0), jax.checkpoint(careful), lambda: meat), None
     if isinstance(kind, HAC):
         return kind.meat(_whitened(rows, fitted, rest)), None
     assert rows.clusters is not None

@@ -46,7 +46,9 @@ def contrast_f(solved: Solved, contrasts: Array, values: Array) -> FStatistic:
     scale, meat = inference.scale_and_meat(solved)
     V = matmul(W if meat is None else matmul(W, meat), W.mT)
     gap = gap / nonzero(finite(scale))[..., None, None]
-    squares, definite = _quadratic_form(V, gap, kept, near_identity=meat is None)
+    squares, definite = _quadratic_form(
+        V, gap, kept, inference.variance_floor(solved), near_identity=meat is None
+    )
     count = namespace(W).broadcast_to(kept.sum(-1).astype(gap.dtype), squares.shape)
     df = inference.df_tests(solved)
     has_value = (scale > 0) & definite | (scale == 0) & (squares > 0)
@@ -104,9 +106,12 @@ def _estimable_restrictions(
 
 
 def _quadratic_form(
-    V: Array, e: Array, kept: Array, *, near_identity: bool
+    V: Array, e: Array, kept: Array, least: Array | None, *, near_identity: bool
 ) -> tuple[Array, Array | bool]:
-    """`eᵀV⁻¹e` over the rows that are `kept`, and whether V is positive definite there."""
+    """`eᵀV⁻¹e` over the rows that are `kept`, and whether V is positive definite there.
+
+    A variance up to `least` counts as none.
+    """
     xp = namespace(V)
     definite: Array | bool = True
     if not near_identity:
@@ -114,6 +119,7 @@ def _quadratic_form(
         V = V + only(~kept[..., None], identity(V, V.shape[-1], V.ndim) * typical, 0)
         U, s, Vt = constant_svd(V)
         floor = DEFAULT_RCOND_IN_EPS * V.shape[-1] * np.finfo(V.dtype).eps * s[..., :1]
+        floor = floor if least is None else floor + least[..., None]
         definite = ((s > floor) & (dot(U.mT, Vt) > 0)).all(-1)
         T = U.mT / xp.sqrt(nonzero(s))[..., None]
         V, e = matmul(matmul(T, V), T.mT), matmul(T, e)

@@ -1,0 +1,87 @@
+"""Ridge with many more columns than rows, which never forms a p × p matrix."""
+
+import tracemalloc
+
+import jax
+import mpmath
+import numpy as np
+import pytest
+
+import jaxlsq
+from jaxlsq import Status
+
+close = np.testing.assert_allclose
+
+
+def exact_coef(X, y, ridge):
+    """With an intercept, by the p × p normal equations in 80 digits."""
+    with mpmath.workdps(80):
+        A, b = mpmath.matrix(np.c_[np.ones(len(X)), X].tolist()), mpmath.matrix(y.tolist())
+        params = mpmath.lu_solve(A.T * A + mpmath.diag([0, *ridge]), A.T * b)
+    return np.array(params.tolist(), float)[1:, 0]
+
+
+@pytest.mark.parametrize("kind", ["plain", "repeated row", "graded", "free columns", "tiny ridge"])
+def test_coefficients_keep_the_promise(kind):
+    rng, p = np.random.default_rng(0), 36
+    X, y, ridge = rng.normal(size=(8, p)) + 5, rng.normal(size=8), np.ones(p)
+    if kind in ("repeated row", "tiny ridge"):
+        X[1], y[1] = X[0], y[0] + (kind == "repeated row")
+    if kind == "tiny ridge":
+        ridge *= 1e-10
+    if kind == "graded":
+        X *= 10.0 ** rng.integers(-6, 9, p)
+    if kind == "free columns":
+        ridge[[3, 20]] = 0
+    f, coef = jaxlsq.fit(X, y, ridge=ridge), exact_coef(X, y, ridge)
+    assert f.status == Status.OK
+    assert f.rung == (1 if kind in ("plain", "repeated row") else 3)
+    A = np.r_[X - X.mean(0), np.diag(ridge**0.5)]
+    lengths = np.linalg.norm(A, axis=0)
+    kappa, r = np.linalg.cond(A / lengths), np.r_[y - y.mean(), 0 * ridge] - A @ coef
+    allowed = (1000 + 10 * kappa) * np.linalg.norm(coef * lengths)
+    allowed += 10 * kappa**2 * np.linalg.norm(r)
+    assert np.linalg.norm((f.coef - coef) * lengths) <= np.finfo(float).eps * allowed
+
+
+@pytest.mark.parametrize("free", [0, 3, 40])
+@pytest.mark.filterwarnings("ignore::jaxlsq.FitWarning")
+def test_statistics_are_those_of_the_hat_matrix(free):
+    rng = np.random.default_rng(0)
+    X, y = rng.normal(size=(100, 10, 40)), rng.normal(size=(100, 10))
+    ridge = 1.0 * (np.arange(40) >= free)
+    A = X[7] - X[7].mean(0)
+    influence = np.linalg.pinv(A.T @ A + np.diag(ridge), 1e-10) @ A.T
+    df, rss = 9 - np.trace(A @ influence), np.sum((y[7] - y[7].mean() - A @ influence @ y[7]) ** 2)
+    fits = [jaxlsq.fit(X[7], y[7], ridge=ridge), jaxlsq.fit(X, y, ridge=ridge)[7]]
+    if free == 0:
+        with jax.enable_x64():
+            fits.append(jax.tree.map(np.asarray, jax.jit(jaxlsq.fit)(X[7], y[7], ridge=ridge)))
+    for f in fits:
+        close(f.coef, influence @ y[7], atol=1e-12)
+        close(f.df_resid, df, atol=1e-12)
+        assert (f.status, f.rank) == (
+            (Status.RANK_DEFICIENT, 10) if free == 40 else (Status.OK, 41)
+        )
+        if free < 40:
+            close(f.stderr[1:], np.sqrt(rss / df) * np.linalg.norm(influence, axis=1), rtol=1e-9)
+            close(f.aic, 2 * (10 - df) + 10 * np.log(2 * np.pi * np.e * rss / 10), rtol=1e-9)
+
+
+@pytest.mark.parametrize(
+    "call",
+    [
+        lambda X, y: jaxlsq.fit(X, y, ridge=1.0),
+        lambda X, y: jaxlsq.fit(X, y, ridge=1e-10),
+        lambda X, y: jaxlsq.ridge_cv(X, y, [0.1, 1.0]),
+    ],
+)
+def test_memory_is_a_few_copies_of_the_rows(call):
+    rng = np.random.default_rng(0)
+    X, y = rng.normal(size=(30, 4000)), rng.normal(size=30)
+    X[1] = X[0]
+    tracemalloc.start()
+    call(X, y)
+    peak = tracemalloc.get_traced_memory()[1]
+    tracemalloc.stop()
+    assert peak < 12 * X.nbytes
