@@ -9,6 +9,8 @@ import hypothesis
 import jax
 import pytest
 
+from jaxlsq._kernels import sizes
+
 CACHE = "JAXLSQ_TEST_CACHE"
 
 hypothesis.settings.register_profile(
@@ -31,6 +33,8 @@ def pytest_configure(config):
         config.add_cleanup(lambda: shutil.rmtree(folder, ignore_errors=True))
     jax.config.update("jax_compilation_cache_dir", os.environ[CACHE])
     jax.config.update("jax_persistent_cache_min_compile_time_secs", 0.2)
+    if "JAXLSQ_TEST_GPU_SIZES" in os.environ:  # The GPU's tiles and kernels, on any device.
+        sizes.BY_PLATFORM["cpu"] = sizes.GPU
     config.addinivalue_line("markers", "optimised: about rounding, so compiled as users compile")
 
 

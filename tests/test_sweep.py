@@ -67,7 +67,7 @@ def assert_route_keeps_promise(route, drawn, judge=promise.judge):
 
 @pytest.mark.optimised
 @pytest.mark.parametrize(("driver", "dtype"), [("lstsq", "float32"), ("weighted", "float64")])
-@pytest.mark.parametrize("route", ["groups", "windows", "stream"])
+@pytest.mark.parametrize("route", ["stretches", "groups", "windows", "stream"])
 def test_sources_on_numpy(route, driver, dtype):
     assert_route_keeps_promise(ROUTES[route], mixed(driver, BATCH, N, P, dtype))
 

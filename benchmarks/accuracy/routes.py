@@ -26,6 +26,8 @@ LARGE_BATCH = 4096
 COMPILED_BYTES = 96 * 2**20
 # A power of 4, so that the lengths of the columns grow by an exact factor.
 TALL_REPEATS = 4**7
+# Another, for rows that are repeated in place.
+STRETCH = 4**3
 # Each X is solved under this many different weightings, each repeated this often.
 WEIGHTINGS, WEIGHTING_REPEATS = 4, 64
 DEVICES = 4
@@ -135,6 +137,16 @@ def _tall(batch, wrap):
     return Outcome(*(np.stack(parts)[None] for parts in zip(*outcomes, strict=True)))
 
 
+def _stretched(batch):
+    """Each row many times in succession, as in a designed experiment: equal terms round alike."""
+    options = batch.options and {
+        name: STRETCH * array if name == "ridge" else array.repeat(STRETCH, 1)
+        for name, array in batch.options.items()
+    }
+    answers = [answer.repeated(STRETCH) for answer in batch.answers]
+    return Batch(batch.X.repeat(STRETCH, 1), batch.y.repeat(STRETCH, 1), options, answers)
+
+
 def _groups(batch, wrap):
     count, n, p = batch.X.shape
     order = np.random.default_rng(0).permutation(count * n)
@@ -199,6 +211,7 @@ ROUTES = {
         "weightings", _shared_design, pose=functools.partial(problems.reweighted, times=WEIGHTINGS)
     ),
     **_on_both("tall", _tall, pose=_taller),
+    **_on_both("stretches", _once, pose=_stretched),
     **_on_both("groups", _groups),
     # A series has one ridge for all its windows, so the problems cannot keep their own.
     **_on_both("windows", _windows, pose=problems.without_ridge),

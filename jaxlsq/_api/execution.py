@@ -90,5 +90,5 @@ def _status(results: Any) -> Array:
 def rows_given(count: int | np.ndarray, status: Array) -> Array:
     """How many rows all the problems were given, or each, as an array that goes with `status`."""
     dtype = np.int32 if np.max(count, initial=0) <= np.iinfo(np.int32).max else np.int64
-    counts = np.array(count, dtype, ndmin=status.ndim)
+    counts: Array = np.array(count, dtype, ndmin=status.ndim)
     return jax.device_put(counts) if is_jax(status) else counts

@@ -26,7 +26,7 @@ from .._inputs.series import Series, read_series
 from .._kernels import trees
 from .._kernels.arrays import Array, namespace
 from .._kernels.platforms import device_tuning
-from .._methods.series import Schedule, solve_windows
+from .._methods.schedule import Schedule, solve_windows
 from .._methods.solve import Method, solve
 from .._methods.tables import as_given, with_features
 from .._results.aligned import RollingFit

@@ -10,9 +10,9 @@ from typing import ClassVar
 import numpy as np
 
 from .._kernels import sizes, trees
-from .._kernels.arrays import Array, power_of_two
+from .._kernels.arrays import Array, barrier, power_of_two
 from .._kernels.gram import Moments
-from .._kernels.lazy import lax
+from .._kernels.lazy import jnp, lax
 from .._runners.buffers import Buffers
 from .._runners.passes import map_stacked
 from .._runners.picking import pick
@@ -55,7 +55,9 @@ def all_window_sums(
     table: Rows, spec: Spec, clock: Clock | None, plan: Plan, rounds: int, position: Array
 ) -> Packed:
     """`[count, windows]`: those that end at each `position`, inside a trace, with derivatives."""
-    steps = anchored_steps(plan, table)
+    # Under `jit` the plan is a constant, on which XLA's compiler would compute for seconds.
+    plan = plan._replace(steps=trees.map(barrier, trees.map(jnp.asarray, plan.steps)))
+    steps, position = anchored_steps(plan, table), barrier(position)
 
     def visit(scan: tuple[Steps, Handover]) -> Packed:
         return window_sums(Lanes.of(table, spec, clock, *scan), spec)

@@ -13,7 +13,7 @@ from .._kernels import blocks, trees
 from .._kernels.arrays import Array, constant, finite, join, namespace, nonzero, pad, variation
 from .._kernels.products import cross, matmul
 from .._methods.ladder import FIRST_RUNG, THIRD_RUNG, HasMoments
-from .._methods.series import Schedule
+from .._methods.schedule import Schedule
 from .._runners.host import Host
 from .._runners.runner import Runner
 from .._sources.clock import Clock
