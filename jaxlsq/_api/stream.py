@@ -87,11 +87,7 @@ class RowSummary:
             return NotImplemented
         if (own := self._shape()) != (new := other._shape()):
             raise ValueError(f"rows with {new} do not go with earlier ones with {own}")
-        labels = self._labels
-        for kind in ("features", "targets"):
-            before, after = getattr(labels, kind), getattr(other._labels, kind)
-            if before and after and before != after:
-                raise ValueError(f"the {kind} {after} differ from the earlier ones, {before}")
+        labels = _common_labels(self._labels, other._labels)
         parts = dict(self._parts)
         for level, part in other._parts.items():
             _carry(parts, level, part)
@@ -103,7 +99,7 @@ class RowSummary:
             self._several_targets,
             self._dtypes | other._dtypes,
             self._device or other._device,
-            labels if labels.backend else other._labels,
+            labels,
         )
 
     def __radd__(self, other: int) -> "RowSummary":
@@ -165,6 +161,17 @@ class RowSummary:
         else:
             warn_unless_ok(solved.status, spec.intercept)
         return Fit(solved, About(self._several_targets, cov, self._labels), rows)
+
+
+def _common_labels(earlier: Labels, later: Labels) -> Labels:
+    """The first names that X had, and the first that y had. Later ones must be the same."""
+    names = {}
+    for kind in ("features", "targets"):
+        before, after = getattr(earlier, kind), getattr(later, kind)
+        if before and after and before != after:
+            raise ValueError(f"the {kind} {after} differ from the earlier ones, {before}")
+        names[kind] = before or after
+    return earlier.replace(**names, backend=earlier.backend or later.backend)
 
 
 def _check(

@@ -126,3 +126,16 @@ def test_a_coefficient_beyond_float32_is_flagged(scale):
     x = np.arange(1, 9, dtype=np.float32)
     with pytest.warns(jaxlsq.FitWarning, match="ILL_CONDITIONED"):
         jaxlsq.fit_stream([(x / np.float32(scale), x * x * np.float32(scale))])
+
+
+@pytest.mark.parametrize("named", ["X", "y"])
+def test_names_that_first_appear_in_a_later_chunk_still_bind(named):
+    X, y, _ = rows(12)
+    frames = {"X": pa.table({"a": X[:, 0], "b": X[:, 1]}), "y": pa.table({"u": y, "v": -y})}
+    first = frames | {named: np.asarray(frames[named])}
+    swapped = frames | {named: frames[named].select([1, 0])}
+    chunks = [(chunk["X"], chunk["y"]) for chunk in (first, frames, swapped)]
+    f = fit_stream(chunks[:2])
+    assert (f.feature_names, f.target_names) == (("a", "b"), ("u", "v"))
+    with pytest.raises(ChunkError, match=r"chunk 2 .*differ from the earlier"):
+        fit_stream(chunks)
