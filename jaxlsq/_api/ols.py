@@ -2,18 +2,22 @@
 
 import dataclasses
 import numbers
+import warnings
 from collections.abc import Mapping, Sequence
 from typing import Any
 
 import numpy as np
 
 from .._inputs.conversion import ArrayInput, FrameInput, LabelColumn, as_array
-from .._inputs.frames import backend_of, check_indexes, with_index_of
+from .._inputs.frames import with_index
 from .._inputs.labels import Labels
 from .._inputs.options import CovOption
 from .._inputs.series import Span
+from .._inputs.stored_formula import StoredFormula
 from .._results.fit import Fit
+from .._results.warning import FitWarning
 from .._statistics.sandwich import Cluster
+from .._status import Status
 from .groups import fit_groups
 from .regression import fit
 from .rolling import fit_rolling
@@ -41,17 +45,20 @@ def ols(
     Args:
         formula: In formulaic's notation. `"a + b ~ x"` has two targets, each with its own gaps, and
             `"y ~ x - 1"` has no intercept.
-        frame: A pandas, Polars or Arrow frame, or a dict of columns.
-        by: The name of a column, or several, for one fit for each group, as in `fit_groups`.
+        frame: A pandas, Polars or Arrow frame, a dict of columns, or a list of records. The named
+            levels of a pandas index serve as columns too.
+        by: The name of a column, or several, for one fit for each group, as in `fit_groups`. A
+            lag stays within its group.
         window: For one fit for each row, as in `fit_rolling`, but with `"expanding"` for all rows
-            so far. With `by`, each group is a series of its own.
+            so far. With `by`, each group is a series of its own. A transform that learns from
+            all rows, such as `center(x)`, is refused.
         time, halflife: As in `fit_rolling`. `time` may name a column.
         targets: Names of columns, in place of the formula's left side.
         weights: The name of a column, or an array as in `fit`.
         cov: As in `fit`. `Cluster` may name columns.
         context: Further functions and values that the formula may use.
-        max_columns: How many columns categories and splines may expand to. By default 2000, or
-            fewer if that would take over 2 GiB.
+        max_columns: How many columns categories, splines and interactions may expand to. By default
+            2000, or fewer if that would take over 2 GiB.
         options: `ridge`, `missing`, `min_obs`, `method` and `rcond`, as in `fit`.
 
     Returns:
@@ -68,59 +75,82 @@ def ols(
         raise TypeError("ols takes the intercept from the formula; for none, write 'y ~ x - 1'")
     if not (max_columns is None or (isinstance(max_columns, numbers.Integral) and max_columns > 0)):
         raise ValueError(f"max_columns must be a positive integer or None, got {max_columns!r}")
-    columns = Columns(frame)
-    groups = cov.groups if isinstance(cov, Cluster) else ()
-    for name, given in [("weights", weights), *(("groups", labels) for labels in groups)]:
-        check_indexes(frame=frame, **{name: given})
     by = () if by is None else (by,) if isinstance(by, str) else tuple(by)
-    if not all(isinstance(name, str) for name in by) or len(by) > len(columns):
+    columns = Columns(frame, by)
+    if not all(isinstance(name, str) for name in by) or len(set(by)) < len(by):
         raise TypeError("by must name one or more columns of the frame")
-    if time is not None and window is None and halflife is None:
+    is_windowed = window is not None or halflife is not None
+    if time is not None and not is_windowed:
         raise ValueError("time has no effect without window or halflife")
-    check_indexes(frame=frame, time=time)
-    keys = {name: columns.series(name).to_native() for name in by}
-    reserved = [name for name in (weights, time, *groups, *by) if isinstance(name, str)]
-    named = (
-        None
-        if targets is None
-        else [targets]
-        if isinstance(targets, str)
-        else list(map(str, targets))
+    ways = cov.groups if isinstance(cov, Cluster) else ()
+    for name, given in [("weights", weights), ("time", time), *(("groups", way) for way in ways)]:
+        columns.check_index(name, given)
+
+    def column(given: Any) -> Any:
+        return columns.source.native(given) if isinstance(given, str) else given
+
+    keys = {name: column(name) for name in by}
+    named = [targets] if isinstance(targets, str) else targets
+    expansion = Expansion.parse(
+        formula,
+        columns,
+        targets=None if named is None else list(map(str, named)),
+        reserved=[name for name in (weights, time, *ways, *by) if isinstance(name, str)],
+        weights=weights if isinstance(weights, str) else None,
+        context=context,
+        max_columns=max_columns,
+        is_windowed=is_windowed,
     )
-    weight_column = weights if isinstance(weights, str) else None
-    expansion = Expansion.parse(formula, columns, named, reserved, weight_column, context)
 
     names = tuple(expansion.targets)
     Y = expansion.response(columns, names)
     wanted = ~np.isnan(Y).all(-1)
     if weights is not None:
-        weights = as_array("weights", expansion.weights(columns) if weight_column else weights)
+        weights = expansion.weights(columns) if isinstance(weights, str) else weights
+        weights = as_array("weights", weights)
         if isinstance(weights, np.ndarray) and weights.shape == wanted.shape:
             wanted &= (weights != 0) & ~np.isnan(weights)
-    X = expansion.learn(columns, wanted, max_columns)
+    X = expansion.learn(columns, wanted)
     if isinstance(cov, Cluster):
-        ways = (columns.series(g).to_native() if isinstance(g, str) else g for g in groups)
-        cov = Cluster(*ways, correction=cov.correction)
+        cov = Cluster(*map(column, ways), correction=cov.correction)
 
     several = len(names) > 1 or not (targets is None or isinstance(targets, str))
     y = Y if several else Y[:, 0]
-    options |= {"intercept": expansion.intercept, "weights": weights, "cov": cov}
-    labels = Labels(expansion.features, names, formula=expansion, backend=backend_of(frame))
-    if window is not None or halflife is not None:
-        window = None if isinstance(window, str) and window == "expanding" else window
-        time = columns.series(time).to_native() if isinstance(time, str) else time
-        result: Fit = fit_rolling(
-            with_index_of(frame, X),
-            y,
-            window,
-            time=time,
-            halflife=halflife,
-            groups=keys or None,
-            **options,
-        )
-    elif by:
-        result = fit_groups(X, y, keys, **options)
-    else:
-        result = fit(X, y, **options)
-    labels = labels.replace(keys=result.about.labels.keys)
+    options |= {"intercept": expansion.intercept, "weights": weights}
+
+    def solve(cov: CovOption) -> Fit:
+        if is_windowed:
+            span = None if isinstance(window, str) and window == "expanding" else window
+            rows, timing = with_index(columns.source.index, X), column(time)
+            return fit_rolling(
+                rows,
+                y,
+                span,
+                time=timing,
+                halflife=halflife,
+                groups=keys or None,
+                cov=cov,
+                **options,
+            )
+        return fit_groups(X, y, keys, cov=cov, **options) if by else fit(X, y, cov=cov, **options)
+
+    result, state = solve(cov), expansion.state()
+    if cov is None and state.levels and _is_deficient(result):
+        # Only the factor that a covariance keeps can tell which combinations of levels had no row.
+        with warnings.catch_warnings(action="ignore", category=FitWarning):
+            result = dataclasses.replace(result, solved=solve("classical").solved)
+    labels = Labels(
+        expansion.features,
+        names,
+        result.about.labels.keys,
+        StoredFormula(state),
+        columns.source.backend,
+    )
     return dataclasses.replace(result, about=result.about.replace(labels=labels, by=by))
+
+
+def _is_deficient(result: Fit) -> bool:
+    status = result.status
+    return isinstance(status, np.ndarray | np.generic) and bool(
+        np.any(status == Status.RANK_DEFICIENT)
+    )

@@ -5,8 +5,10 @@ from typing import NamedTuple
 import numpy as np
 
 from .._kernels.arrays import Array, is_jax
+from .._runners.compiling import in_host_memory
 from .conversion import ArrayInput, as_array, narrow, working_dtype
-from .frames import check_indexes
+from .frames import check_indexes, check_integers
+from .named_axes import check_axes
 
 
 class Data(NamedTuple):
@@ -43,6 +45,7 @@ def read(
     `beside_jax` says that some other argument of the call is a JAX array.
     """
     check_indexes(X=X, y=y, weights=weights)
+    as_given = X, y, weights
     y = as_array("y", y)
     if y.ndim == 0:
         raise ValueError("y must have shape [..., n] or [..., n, k], got a scalar")
@@ -55,19 +58,23 @@ def read(
     weights = None if weights is None else as_array("weights", weights)
     ridge = None if ridge is None else as_array("ridge", ridge)
     data = Data(X, y, weights, ridge, penalties)
+    check_axes(*as_given, several_targets=y.ndim == max(X.ndim, 2))
     batch, several_targets = _check_shapes(data)
 
     device = beside_jax or is_jax(*data)
     dtype = working_dtype((a for a in (X, y, weights) if a is not None), device)
+    row_axes = {"X": -2 if X.ndim > 1 else -1, "y": -1 - several_targets}
     if device:
-        row_axes = {
-            "X": -2 if X.ndim > 1 else -1,
-            "y": -1 - several_targets,
-            "weights": None,
-            "ridge": None,
+        given = {
+            k: a for k in ("X", "y", "weights", "ridge") if (a := getattr(data, k)) is not None
         }
-        given = {name: a for name in row_axes if (a := getattr(data, name)) is not None}
-        data = data._replace(**{k: narrow(k, a, dtype, row_axes[k]) for k, a in given.items()})
+        copy = beside_jax or not in_host_memory(data)
+        data = data._replace(
+            **{k: narrow(k, a, dtype, row_axes.get(k), copy=copy) for k, a in given.items()}
+        )
+    else:
+        for name, axis in row_axes.items():
+            check_integers(name, getattr(data, name), axis)
     return data, Layout(batch, several_targets, dtype, device)
 
 

@@ -1,7 +1,9 @@
 """The arguments of a public call, read once, and the problems that they describe."""
 
 import dataclasses
+import functools
 import math
+from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
@@ -9,6 +11,7 @@ import numpy as np
 from .._kernels import trees
 from .._kernels.arrays import Array, is_jax, lift, namespace
 from .._kernels.trees import static
+from .._runners.compiling import has_tracers
 from .._sources.dense import Dense
 from .._sources.shards import Placement
 from .._stages.rows import Drop, Rows
@@ -18,6 +21,7 @@ from . import options
 from .arguments import Data, Layout, read
 from .clusters import check_cov, cluster_codes
 from .conversion import ArrayInput
+from .keys import encode
 
 
 @trees.register
@@ -104,15 +108,18 @@ def read_call(
     ridge: ArrayInput | None = None,
     penalties: Array | None = None,
     beside_jax: bool = False,
+    groups: Mapping[str, Any] | None = None,
 ) -> Call:
-    """Check the arguments that every regression shares."""
+    """Check the arguments that every regression shares. `groups` are any `key_columns`."""
     data, layout = read(X, y, weights, options.check_ridge(ridge), penalties, beside_jax=beside_jax)
     if layout.dtype.kind == "c":
         raise TypeError(f"{function} takes real data only; use lstsq for complex X or y")
     kind, bounds = check_cov(cov), tuple[int, ...]()
+    drop = _drop(options.check_missing(missing), data, layout)
     if isinstance(cov, Cluster):
         n = data.y.shape[-1 - layout.several_targets]
-        codes, bounds = cluster_codes(cov, n, layout, X=X, y=y)
+        dropped = functools.partial(_dropped_rows, data, layout, drop, groups)
+        codes, bounds = cluster_codes(cov, n, layout, dropped, X=X, y=y)
         data = data._replace(clusters=codes)
     return Call(
         data,
@@ -121,10 +128,29 @@ def read_call(
         layout,
         options.check_flag("intercept", intercept),
         Keep.FIT if kind is None else Keep.COVARIANCE,
-        _drop(options.check_missing(missing), data, layout),
+        drop,
         kind,
         bounds,
     )
+
+
+def _dropped_rows(
+    data: Data, layout: Layout, drop: Drop, groups: Mapping[str, Any] | None
+) -> np.ndarray:
+    """`[..., n]`: the rows that count for no target. Traced arrays show none."""
+    X = data.X[:, None] if data.X.ndim == 1 else data.X
+    Y = data.y if layout.several_targets else data.y[..., None]
+    dropped = np.zeros(X.shape[-2], bool)
+    if groups and not has_tracers(list(groups.values())):
+        dropped = encode(groups, len(dropped))[1] < 0
+    if data.weights is not None and not has_tracers(data.weights):
+        weights = np.asarray(data.weights)
+        dropped = dropped | (weights == 0) | (np.isnan(weights) & (drop is not Drop.NOTHING))
+    if drop is not Drop.NOTHING and not has_tracers(X):
+        dropped = dropped | np.isnan(np.asarray(X)).any(-1)
+    if drop is not Drop.NOTHING and not has_tracers(Y):
+        dropped = dropped | np.isnan(np.asarray(Y)).all(-1)
+    return dropped
 
 
 def _drop(missing: options.MissingOption, data: Data, layout: Layout) -> Drop:

@@ -1,6 +1,7 @@
 """Check the `cov=` option, and turn cluster labels into codes."""
 
 import functools
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
@@ -10,7 +11,8 @@ from .._kernels.lazy import JaxArray, Tracer, jnp
 from .._runners.compiling import compiled
 from .._statistics.sandwich import HAC, HC, Cluster, Clustered, Kind
 from .arguments import Layout
-from .frames import check_indexes, factorise
+from .frames import backend_of, check_indexes, frame_names
+from .numbering import number, number_pairs
 
 NAMED: dict[str, Kind] = {"classical": "classical"} | {f"HC{i}": HC(i) for i in range(4)}
 
@@ -30,10 +32,11 @@ def check_cov(cov: Any) -> Kind:
 
 
 def cluster_codes(
-    cov: Cluster, n: int, layout: Layout, **given: Any
+    cov: Cluster, n: int, layout: Layout, dropped: Callable[[], np.ndarray], **given: Any
 ) -> tuple[Array, tuple[int, ...]]:
     """The codes `[..., n, ways]`, and for each way a bound that exceeds them.
 
+    `dropped()` marks the rows `[..., n]` that count for nothing, and so need no label.
     `given` are the arguments as the user passed them, whose pandas indexes the labels must share.
     """
     groups: tuple[Any, ...] = cov.groups
@@ -43,12 +46,12 @@ def cluster_codes(
     if layout.device and is_jax(*groups):
         if any(is_jax(labels) and labels.dtype.kind not in "biu" for labels in groups):
             raise TypeError("the groups of Cluster must be integers when they are JAX arrays")
-        codes = compiled(_device_codes, *(g if is_jax(g) else _host_codes(g) for g in groups))
+        given_codes = (g if is_jax(g) else _host_codes(g, dropped) for g in groups)
+        codes = compiled(_device_codes, *given_codes)
         return codes, (max(n, 1),) * codes.shape[-1]
-    ways = list(np.broadcast_arrays(*map(_host_codes, groups)))
+    ways = list(np.broadcast_arrays(*(_host_codes(labels, dropped) for labels in groups)))
     if len(ways) == 2:
-        pairs = ways[0].astype(np.int64) * (ways[1].max(initial=0) + 1) + ways[1]
-        ways = [*ways, _host_codes(pairs)]
+        ways.append(_within_problems(number_pairs(*ways)[2]))
     # Powers of two let other numbers of groups reuse compiled code.
     return np.stack(ways, -1), tuple(power_of_two(int(way.max(initial=0)) + 1) for way in ways)
 
@@ -56,7 +59,8 @@ def cluster_codes(
 def _check_shape(labels: Any, n: int, batch: tuple[int, ...]) -> None:
     if isinstance(labels, str):
         raise TypeError(f"Cluster({labels!r}) names a column, which only ols can look up")
-    shape = np.shape(labels)
+    is_series = backend_of(labels) and frame_names("the groups of Cluster", labels) is None
+    shape = (len(labels),) if is_series else np.shape(labels)
     pairs = zip(shape[-2::-1], batch[::-1], strict=False)
     if shape[-1:] != (n,) or len(shape) > len(batch) + 1 or any(a not in (1, b) for a, b in pairs):
         raise ValueError(
@@ -65,28 +69,34 @@ def _check_shape(labels: Any, n: int, batch: tuple[int, ...]) -> None:
         )
 
 
-def _host_codes(labels: Any) -> np.ndarray:
+def _host_codes(labels: Any, dropped: Callable[[], np.ndarray]) -> np.ndarray:
     if isinstance(labels, Tracer):
         raise TypeError("the groups of Cluster are traced, so X or y must be a JAX array too")
-    distinct, codes = factorise("the groups of Cluster", labels)
+    codes = number("the groups of Cluster", labels).codes
     if (codes < 0).any():
-        raise ValueError(
-            f"{(codes < 0).sum()} of the labels in the groups of Cluster are missing; drop those "
-            "rows or give them a label"
-        )
-    if len(distinct) <= codes.shape[-1]:
+        if count := ((codes < 0) & ~dropped()).reshape(-1, codes.shape[-1]).any(0).sum():
+            raise ValueError(
+                f"{count} of the labels in the groups of Cluster are missing, on rows that count; "
+                "drop those rows or give them a label"
+            )
+        codes = np.maximum(codes, 0)  # A dropped row adds nothing to any cluster.
+    return _within_problems(codes)
+
+
+def _within_problems(codes: np.ndarray) -> np.ndarray:
+    """Codes under n. Labels that differ between problems are numbered again within each."""
+    if codes.max(initial=-1) < codes.shape[-1]:
         return codes
-    # Labels that differ between problems are numbered within each.
-    return np.apply_along_axis(lambda row: factorise("", row)[1], -1, codes)
+    return np.apply_along_axis(lambda row: number("the clusters", row).codes, -1, codes)
 
 
 def _device_codes(*ways: JaxArray) -> JaxArray:
     @functools.partial(jnp.vectorize, signature="(n,w)->(n)")
-    def number(labels: JaxArray) -> JaxArray:
+    def rank(labels: JaxArray) -> JaxArray:
         order = jnp.lexsort(labels.T)
         ordered = labels[order]
         fresh = (ordered != jnp.roll(ordered, 1, 0)).any(-1).at[:1].set(False)
         return jnp.zeros(len(order), jnp.int32).at[order].set(fresh.cumsum(dtype=jnp.int32))
 
-    codes = jnp.stack(jnp.broadcast_arrays(*(number(way[..., None]) for way in ways)), -1)
-    return codes if len(ways) == 1 else jnp.concatenate([codes, number(codes)[..., None]], -1)
+    codes = jnp.stack(jnp.broadcast_arrays(*(rank(way[..., None]) for way in ways)), -1)
+    return codes if len(ways) == 1 else jnp.concatenate([codes, rank(codes)[..., None]], -1)

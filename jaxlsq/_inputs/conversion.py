@@ -6,9 +6,12 @@ from typing import Protocol, TypeAlias
 import numpy as np
 from numpy.typing import ArrayLike
 
-from .._kernels.arrays import Array
+from .._kernels.arrays import Array, namespace
 from .._kernels.lazy import JaxArray, jax
-from .frames import to_numbers
+from .._runners.compiling import in_host_memory, portable
+from .frames import objects_to_numbers, to_numbers
+from .messages import warn_caller
+from .times import read_times, seconds
 
 
 class FrameOrSeries(Protocol):
@@ -28,14 +31,17 @@ ArrayInput: TypeAlias = (
 LabelColumn: TypeAlias = ArrayInput | Sequence[Hashable]
 # One column of labels, or several.
 LabelInput: TypeAlias = LabelColumn | Sequence[LabelColumn] | Mapping[str, LabelColumn]
-# What a formula reads its columns from.
-FrameInput: TypeAlias = FrameOrSeries | Mapping[str, LabelColumn]
+# What a formula reads its columns from: a frame, a dict of columns or of one row, or records.
+FrameInput: TypeAlias = FrameOrSeries | Mapping[str, object] | Sequence[Mapping[str, object]]
 # The rows of a design, as a fit's methods take them. None is no feature.
 RowsInput: TypeAlias = ArrayInput | FrameInput | None
 
 
 def as_array(name: str, value: object) -> Array:
-    """`value` as a numeric array, not copied if it is one. Masked entries and None become NaN."""
+    """`value` as a numeric array, not copied if it is one.
+
+    Masked entries and None become NaN, and dates and durations seconds.
+    """
     if isinstance(value, JaxArray):
         return value
     if (numbers := to_numbers(name, value)) is not None:
@@ -51,11 +57,13 @@ def as_array(name: str, value: object) -> Array:
         return jax.numpy.asarray(value)
     except ValueError as error:
         raise ValueError(f"{name} is not a rectangular array: {error}") from None
+    if (times := read_times(array)) is not None:
+        return np.asarray(seconds(name, times.values))
     if array.dtype == object and array.ndim and not any(isinstance(v, str) for v in array.flat):
         try:
             return array.astype(float)
-        except (TypeError, ValueError) as error:
-            raise TypeError(f"{name} must hold numbers: {error}") from None
+        except (TypeError, ValueError):  # Such as pandas' NA, or what is no number at all.
+            return objects_to_numbers(name, array)
     if array.dtype.kind not in "biufc" and not jax.dtypes.issubdtype(array.dtype, np.floating):
         found = type(value).__name__ if array.ndim == 0 else f"dtype {array.dtype}"
         raise TypeError(f"{name} must be a dense array of numbers, got {found}")
@@ -74,15 +82,18 @@ def working_dtype(arrays: Iterable[Array], device: bool) -> np.dtype:
     return np.dtype(jax.dtypes.canonicalize_dtype(dtype)) if device else dtype
 
 
-def narrow(name: str, array: Array, dtype: np.dtype, row_axis: int | None) -> Array:
-    """Cast a host array that is going to join JAX arrays, unless that would ruin it.
+def narrow(
+    name: str, array: Array, dtype: np.dtype, row_axis: int | None, *, copy: bool = True
+) -> Array:
+    """Cast an array that is going to join JAX arrays, unless that would ruin it.
 
-    Columns run along `row_axis`. Without one, only the range of the values matters.
+    Columns run along `row_axis`. Without one, only the range of the values matters. JAX may read a
+    host array after the call has returned, so it gets a `copy` unless the work is done at once.
     """
     if isinstance(array, JaxArray):
-        return array
+        return array if row_axis is None else _narrow_integers(name, array, dtype, row_axis)
     with np.errstate(all="ignore"):
-        cast = array.astype(dtype, copy=False)
+        cast = array.astype(dtype, copy=copy)
         if array.size == 0 or np.can_cast(array.dtype, dtype):
             return cast
         exact = np.where(np.isfinite(np.asarray(array)), array, np.nan)
@@ -104,3 +115,32 @@ def narrow(name: str, array: Array, dtype: np.dtype, row_axis: int | None) -> Ar
             "subtract an offset and rescale it first."
         )
     return cast
+
+
+def _narrow_integers(name: str, array: Array, dtype: np.dtype, row_axis: int) -> Array:
+    """JAX integers as floats. Traced ones cannot raise, so a ruined column fails its problem."""
+    may_round = array.dtype.kind in "iu" and 8 * array.dtype.itemsize > np.finfo(dtype).nmant
+    if not (may_round and array.size):
+        return array
+    cast = _infinite_if_ruined(array, dtype=np.finfo(dtype).dtype, row_axis=row_axis)
+    if in_host_memory(cast) and np.isinf(np.asarray(cast)).any():
+        warn_caller(
+            f"{name} has a column that rounding from {array.dtype} to {dtype} would ruin, so it "
+            "counts as invalid data. Subtract an offset first, set jax_enable_x64, or pass every "
+            "argument as a NumPy array.",
+            RuntimeWarning,
+        )
+    return cast
+
+
+@portable
+def _infinite_if_ruined(integers: Array, *, dtype: np.dtype, row_axis: int) -> Array:
+    xp, cast = namespace(integers), integers.astype(dtype)
+    # The greatest integers round up to a float that their own dtype cannot hold.
+    top = np.nextafter(dtype.type(np.iinfo(integers.dtype).max), dtype.type(0))
+    back = xp.minimum(cast, top).astype(integers.dtype)
+    moved = (xp.maximum(back, integers) - xp.minimum(back, integers)).astype(dtype)
+    high, low = (extreme(integers, row_axis, keepdims=True) for extreme in (xp.max, xp.min))
+    spread = high.astype(dtype) - low.astype(dtype)
+    is_ruined = (moved > float(np.finfo(dtype).eps) ** 0.5 * spread) & (high > low)
+    return xp.where(is_ruined, dtype.type(np.inf), cast)

@@ -1,6 +1,5 @@
 """pandas, Polars and Arrow in and out, through Narwhals, which loads only when one appears."""
 
-import datetime
 import importlib.util
 import sys
 from collections.abc import Mapping, Sequence
@@ -9,9 +8,13 @@ from typing import Any
 import numpy as np
 
 from .._kernels import sizes
+from .messages import warn_if_blurred
+from .missing import is_missing
+from .times import OFFSET, read_times, seconds
 
 BACKENDS = ("pandas", "polars", "pyarrow")
-SECOND = np.timedelta64(1, "s")
+# Float64 holds every integer below this.
+EXACT_INTEGERS = 2**53
 
 
 def backend_of(value: Any) -> str | None:
@@ -30,26 +33,78 @@ def wrap(name: str, value: Any) -> Any:
         return None
     import narwhals.stable.v2 as nw
 
-    library = sys.modules[backend]
-    if backend == "pyarrow" and isinstance(value, library.Array):
-        value = library.chunked_array([value])
-    elif backend == "pyarrow" and isinstance(value, library.RecordBatch):
-        value = library.Table.from_batches([value])
-    elif backend == "pandas" and isinstance(value, library.Index | library.Categorical):
-        value = library.Series(value)
+    if backend == "pandas":
+        value = _plain_pandas(value)
+    if backend_of(value) == "pyarrow":
+        value = _plain_arrow(value)
     wrapped = nw.from_native(value, allow_series=True, pass_through=True)
     if isinstance(wrapped, nw.LazyFrame):
         raise TypeError(f"{name} is a lazy frame; call its collect() first")
     return wrapped if isinstance(wrapped, nw.DataFrame | nw.Series) else None
 
 
+def _plain_pandas(value: Any) -> Any:
+    """A column of any class and storage as a dense series, or as the Arrow array inside it."""
+    pandas = sys.modules["pandas"]
+    if isinstance(value, pandas.MultiIndex):
+        value = value.to_flat_index()
+    if isinstance(value, pandas.Index | pandas.api.extensions.ExtensionArray):
+        value = pandas.Series(value)
+    if not isinstance(value, pandas.Series):
+        return value
+    if isinstance(value.dtype, pandas.ArrowDtype):
+        return sys.modules["pyarrow"].array(value.array)
+    return value.sparse.to_dense() if isinstance(value.dtype, pandas.SparseDtype) else value
+
+
+def _plain_arrow(value: Any) -> Any:
+    """A table, or a chunked array in a layout that Arrow's own functions can work on."""
+    arrow = sys.modules["pyarrow"]
+    if isinstance(value, arrow.RecordBatch):
+        return arrow.Table.from_batches([value])
+    if isinstance(value, arrow.Array):
+        value = arrow.chunked_array([value])
+    if not isinstance(value, arrow.ChunkedArray):
+        return value
+    if arrow.types.is_run_end_encoded(value.type):
+        value = importlib.import_module("pyarrow.compute").run_end_decode(value)
+    plain = {"string_view": arrow.large_string(), "binary_view": arrow.large_binary()}
+    if arrow.types.is_dictionary(kind := value.type) and str(kind.value_type) in plain:
+        return value.cast(arrow.dictionary(kind.index_type, plain[str(kind.value_type)]))
+    return value.cast(plain[str(kind)]) if str(kind) in plain else value
+
+
+def frame_names(name: str, value: Any) -> tuple[str, ...] | None:
+    """The names of a frame's columns, which may repeat; None if `value` is no frame."""
+    if (backend := backend_of(value)) is None:
+        return None
+    if backend == "polars":
+        wrap(name, value)  # It refuses a lazy frame.
+    attribute = "column_names" if backend == "pyarrow" else "columns"
+    return tuple(map(str, getattr(value, attribute))) if hasattr(type(value), attribute) else None
+
+
+def column_at(frame: Any, position: int) -> Any:
+    """One column, in the frame's own library. Narwhals refuses a frame in which a name repeats."""
+    if (backend := backend_of(frame)) == "pandas":
+        return frame.iloc[:, position]
+    return frame.to_series(position) if backend == "polars" else frame.column(position)
+
+
+def position_of(column: str, names: Sequence[str]) -> int:
+    if (count := names.count(column)) > 1:
+        raise ValueError(f"the frame has {count} columns named {column!r}; rename or drop some")
+    return names.index(column)
+
+
 def column_names(value: Any) -> tuple[str, ...] | None:
     """The names of a frame's columns, or that of a series that has one."""
-    if (wrapped := wrap("the frame", value)) is None:
+    if backend_of(value) is None:
         return None
-    if hasattr(wrapped, "columns"):
-        return tuple(map(str, wrapped.columns))
-    return None if wrapped.name is None or wrapped.name == "" else (str(wrapped.name),)
+    if (names := frame_names("the frame", value)) is not None:
+        return names
+    name = getattr(value, "name", None)
+    return None if name is None or name == "" else (str(name),)
 
 
 def to_numbers(name: str, value: Any, columns: Sequence[str] | None = None) -> np.ndarray | None:
@@ -57,26 +112,29 @@ def to_numbers(name: str, value: Any, columns: Sequence[str] | None = None) -> n
 
     Nulls become NaN, and dates and durations seconds. `columns` picks a frame's columns by name.
     """
-    if (wrapped := wrap(name, value)) is None:
-        return None
-    if not hasattr(wrapped, "columns"):
-        return series_to_numbers(name, wrapped)
-    position = {str(column): j for j, column in enumerate(wrapped.columns)}
-    if columns is not None and tuple(position) != tuple(columns):
-        if absent := [column for column in columns if column not in position]:
-            raise ValueError(f"{name} lacks the columns {absent}; it has {list(position)}")
-        wrapped = wrapped[:, [position[column] for column in columns]]
+    if (names := frame_names(name, value)) is None:
+        series = wrap(name, value)
+        return None if series is None else series_to_numbers(name, series)
+    columns, distinct = names if columns is None else tuple(columns), set(names)
+    if absent := [column for column in columns if column not in distinct]:
+        raise ValueError(f"{name} lacks the columns {absent}; it has {list(names)}")
+    is_whole = columns == names and len(distinct) == len(names)
+    positions = range(len(names)) if is_whole else [position_of(c, names) for c in columns]
     if backend_of(value) == "pandas":  # One block of plain numbers needs no copy.
-        dtypes = set((native := wrapped.to_native()).dtypes)
+        dtypes = set((picked := value if is_whole else value.iloc[:, positions]).dtypes)
         if len(dtypes) == 1 and all(isinstance(d, np.dtype) and d.kind in "biuf" for d in dtypes):
-            return native.to_numpy()
-    parts = [series_to_numbers(f"column {s.name!r} of {name}", s) for s in wrapped.iter_columns()]
+            return picked.to_numpy()
+    parts = []
+    for j in positions:
+        label = f"column {names[j]!r} of {name}"
+        parts.append(series_to_numbers(label, wrap(label, column_at(value, j))))
+        check_integers(label, parts[-1])
     if not parts:
-        return np.zeros((len(wrapped), 0), bool)
+        return np.zeros((len(value), 0), bool)
     single = all(part.dtype in (np.float32, bool) for part in parts)
     single &= any(part.dtype == np.float32 for part in parts)
     # Every later step reads by rows, and blocks that fit the cache are cheap to interleave.
-    table = np.empty((len(wrapped), len(parts)), np.float32 if single else np.float64)
+    table = np.empty((len(value), len(parts)), np.float32 if single else np.float64)
     for start in range(0, len(table), sizes.FRAME_ROWS):
         rows = slice(start, start + sizes.FRAME_ROWS)
         for j, part in enumerate(parts):
@@ -84,34 +142,54 @@ def to_numbers(name: str, value: Any, columns: Sequence[str] | None = None) -> n
     return table
 
 
+def are_large(integers: np.ndarray) -> bool:
+    """Whether float64 would round some of these."""
+    if integers.dtype.kind not in "iu" or integers.itemsize < 8 or not integers.size:
+        return False
+    return max(int(integers.max()), -int(integers.min())) >= EXACT_INTEGERS
+
+
+def check_integers(name: str, values: np.ndarray, axis: int = 0) -> None:
+    """Warn if `values` are integers whose differences along `axis` float64 would lose."""
+    if are_large(values):
+        warn_if_blurred(name, values, axis)
+
+
 def series_to_numbers(name: str, series: Any) -> np.ndarray:
     """A Narwhals series as numbers."""
     import narwhals.stable.v2 as nw
 
+    if (times := read_times(series)) is not None:
+        return seconds(name, times.values)
     dtype = series.dtype
     if dtype == nw.Object:
-        return np.array([_number(name, item) for item in series.fill_null(np.nan).to_list()], float)
-    if dtype == nw.Date:
-        series = series.cast(nw.Datetime("ms"))
-    if dtype in (nw.Date, nw.Datetime, nw.Duration):
-        if getattr(dtype, "time_zone", None):
-            series = series.dt.convert_time_zone("UTC").dt.replace_time_zone(None)
-        times = series.to_numpy()
-        return (times - np.zeros((), times.dtype)) / SECOND
+        return objects_to_numbers(name, series.to_numpy())
     if len(series) == (nulls := series.null_count()):
         return np.full(nulls, np.nan)
-    if not (dtype.is_numeric() or dtype == nw.Boolean):
+    if not (dtype.is_numeric() or dtype == nw.Boolean or "halffloat" in _arrow_type(series)):
         raise TypeError(_not_numeric(name, "text" if dtype == nw.String else f"{dtype} values"))
-    if dtype in (nw.Decimal, nw.Int128, nw.UInt128) or (nulls and not dtype.is_float()):
-        series = series.cast(nw.Float64)
-    return series.to_numpy()
+    if dtype in (nw.Decimal, nw.Int128, nw.UInt128):
+        return objects_to_numbers(name, np.fromiter(series.to_list(), object, len(series)))
+    if not nulls or dtype.is_float():
+        return series.to_numpy()
+    present, numbers = ~series.is_null().to_numpy(), np.full(len(series), np.nan)
+    numbers[present] = values = series.drop_nulls().to_numpy()
+    check_integers(name, values)
+    return numbers
+
+
+def _arrow_type(series: Any) -> str:
+    return str(getattr(series.to_native(), "type", ""))
+
+
+def objects_to_numbers(name: str, items: np.ndarray) -> np.ndarray:
+    """An array of Python's numbers as floats."""
+    return np.array([_number(name, item) for item in items.flat], float).reshape(items.shape)
 
 
 def _number(name: str, item: Any) -> float:
-    if isinstance(item, datetime.datetime) and item.tzinfo is not None:
-        return item.timestamp()
-    if isinstance(item, datetime.date):
-        return float((np.datetime64(item, "us") - np.datetime64(0, "us")) / SECOND)
+    if is_missing(item):
+        return np.nan
     if isinstance(item, str | bytes) or not hasattr(item, "__float__"):
         raise TypeError(_not_numeric(name, "text" if isinstance(item, str) else repr(type(item))))
     return float(item)
@@ -124,12 +202,16 @@ def _not_numeric(name: str, found: str) -> str:
     )
 
 
+def index_of(value: Any) -> Any:
+    """The row labels of a pandas frame or series; None for anything else."""
+    pandas = sys.modules.get("pandas")
+    has_index = pandas is not None and isinstance(value, pandas.DataFrame | pandas.Series)
+    return value.index if has_index else None
+
+
 def check_indexes(**arguments: Any) -> None:
     """Rows are paired by position, so pandas arguments must agree on their labels."""
-    if (pandas := sys.modules.get("pandas")) is None:
-        return
-    kinds = pandas.DataFrame, pandas.Series
-    indexed = [(name, a.index) for name, a in arguments.items() if isinstance(a, kinds)]
+    indexed = [(name, i) for name, a in arguments.items() if (i := index_of(a)) is not None]
     for name, index in indexed[1:]:
         if not index.equals(indexed[0][1]):
             raise ValueError(
@@ -138,43 +220,20 @@ def check_indexes(**arguments: Any) -> None:
             )
 
 
-def with_index_of(frame: Any, table: np.ndarray) -> Any:
-    """`table` with the row labels of `frame`, which only pandas has."""
-    if backend_of(frame) != "pandas":
+def with_index(index: Any, table: np.ndarray) -> Any:
+    """`table` with these row labels of pandas', if there are any."""
+    if index is None:
         return table
-    return sys.modules["pandas"].DataFrame(table, index=frame.index, copy=False)
+    return sys.modules["pandas"].DataFrame(table, index=index, copy=False)
 
 
-def factorise(name: str, labels: Any) -> tuple[np.ndarray, np.ndarray]:
-    """The sorted distinct labels, and each label's position among them: −1 where it is missing."""
-    if (series := wrap(name, labels)) is not None:
-        if hasattr(series, "columns"):
-            raise TypeError(f"{name} must be one column of labels, got a frame")
-        present = ~series.is_null().to_numpy()
-        values = (series if present.all() else series.filter(~series.is_null())).to_numpy()
-    else:
-        values = np.asarray(labels)
-        may_hold_none = values.dtype == object
-        present = values != np.array(None) if may_hold_none else np.full(values.shape, True)
-        values = values[present]
-    if not (known := values == values).all():  # NaN and NaT
-        present[present], values = known, values[known]
-    codes = np.full(present.shape, -1, np.int32)
-    if values.dtype == object:  # Hashing Python objects is many times faster than sorting them.
-        items = values.tolist()
-        try:
-            position = {item: i for i, item in enumerate(sorted(set(items)))}
-        except TypeError as error:
-            raise TypeError(f"the labels of {name} must be of one type: {error}") from None
-        distinct = np.fromiter(position, object, len(position))
-        codes[present] = np.fromiter(map(position.__getitem__, items), np.int32, len(items))
-    else:
-        distinct, codes[present] = np.unique(values, return_inverse=True)
-    return distinct, codes
+def make_frame(
+    columns: Mapping[str, np.ndarray], backend: str | None, zones: Mapping[str, str] | None = None
+) -> Any:
+    """A frame of `backend`, or of the first library that is installed.
 
-
-def make_frame(columns: Mapping[str, np.ndarray], backend: str | None) -> Any:
-    """A frame of `backend`, or of the first library that is installed."""
+    `zones` gives the time zone of those columns of dates that have one, and so are in UTC.
+    """
     import narwhals.stable.v2 as nw
 
     if backend is None:
@@ -184,7 +243,19 @@ def make_frame(columns: Mapping[str, np.ndarray], backend: str | None) -> Any:
     if backend not in BACKENDS:
         raise ValueError(f"backend must be one of {BACKENDS} or None, got {backend!r}")
     data = {
-        name: values.tolist() if values.dtype == object and backend == "polars" else values
+        name: _for_polars(values) if backend == "polars" else values
         for name, values in columns.items()
     }
-    return nw.from_dict(data, backend=importlib.import_module(backend)).to_native()
+    frame = nw.from_dict(data, backend=importlib.import_module(backend))
+    for name, zone in (zones or {}).items():
+        dates = frame[name].dt.replace_time_zone("UTC")
+        is_known = backend != "polars" or not OFFSET.fullmatch(zone)  # Polars has no bare offsets.
+        frame = frame.with_columns(dates.dt.convert_time_zone(zone) if is_known else dates)
+    return frame.to_native()
+
+
+def _for_polars(values: np.ndarray) -> Any:
+    """Polars infers types only from lists, and has no unit of time between a day and a ms."""
+    if values.dtype.kind in "Mm" and values.dtype != "M8[D]":
+        return values.astype(np.result_type(values.dtype, f"{values.dtype.kind}8[ms]"))
+    return values.tolist() if values.dtype == object else values

@@ -5,17 +5,17 @@ from typing import Any
 
 import numpy as np
 
-from .._kernels import sizes
 from .._kernels.lazy import JaxArray, Tracer
-from .frames import check_indexes, column_names, factorise, wrap
+from .frames import check_indexes, column_at, column_names, frame_names, position_of
 from .labels import Keys
+from .named_columns import is_single
+from .numbering import number, number_pairs, renumber
 
 
 def key_columns(groups: Any, **given: Any) -> dict[str, Any]:
     """One column of labels or several, by name. Their pandas indexes must be those of `given`."""
-    frame = wrap("groups", groups)
-    if hasattr(frame, "columns"):
-        columns = {str(series.name): series.to_native() for series in frame.iter_columns()}
+    if (own := frame_names("groups", groups)) is not None:
+        columns = {name: column_at(groups, position_of(name, own)) for name in own}
     elif isinstance(groups, Mapping):
         columns = {str(name): column for name, column in groups.items()}
     else:
@@ -41,13 +41,13 @@ def key_columns(groups: Any, **given: Any) -> dict[str, Any]:
 
 
 def _is_column(value: Any) -> bool:
-    sized = hasattr(value, "__len__") and not isinstance(value, str | bytes)
-    return sized and getattr(value, "ndim", 1) == 1
+    return not is_single(value) and getattr(value, "ndim", 1) == 1
 
 
 def encode(columns: Mapping[str, Any], n: int) -> tuple[Keys, np.ndarray]:
     """The sorted distinct keys, and the position of each of `n` rows' key: −1 if it is missing."""
     keys: dict[str, np.ndarray] = {}
+    zones = {}
     for name, column in columns.items():
         if isinstance(column, Tracer):
             raise TypeError(
@@ -55,67 +55,46 @@ def encode(columns: Mapping[str, Any], n: int) -> tuple[Keys, np.ndarray]:
             )
         if len(column) != n:
             raise ValueError(f"groups must have a label for each of {n} rows, got {len(column)}")
-        distinct, own = _number(column)
+        distinct, own, zone = number("groups", column)
+        if zone is not None:
+            zones[name] = zone
         if not keys:
             keys, codes = {name: distinct}, own
             continue
-        known, radix = (codes >= 0) & (own >= 0), max(len(distinct), 1)
-        pairs, numbered = _number(codes[known].astype(np.int64) * radix + own[known])
-        keys = {other: values[pairs // radix] for other, values in keys.items()}
-        keys[name], codes = distinct[pairs % radix], np.full(n, -1, np.int32)
-        codes[known] = numbered
-    return Keys(keys), codes
+        earlier, latest, codes = number_pairs(codes, own)
+        keys = {other: values[earlier] for other, values in keys.items()} | {name: distinct[latest]}
+    return Keys(keys, zones=zones), codes
 
 
-def _number(column: Any) -> tuple[np.ndarray, np.ndarray]:
-    """`factorise`, with shortcuts for the labels that long tables have."""
-    series = wrap("groups", column)
-    if series is not None and len(series) and not series.null_count():
-        import narwhals.stable.v2 as nw
-
-        if series.dtype in (nw.String, nw.Categorical, nw.Enum):
-            # The frame's own library hashes text without making a Python object of each label.
-            present = series.unique()
-            distinct, positions = factorise("groups", present.to_native())
-            codes = series.replace_strict(present.to_list(), positions.tolist())
-            return distinct, codes.to_numpy().astype(np.int32)
-        column = series.to_numpy() if series.dtype.is_integer() else column
-    elif series is None and not isinstance(column, np.ndarray):
-        # NumPy would turn the numbers among text into text, and NaN into a label.
-        mixed = (values := np.asarray(column)).dtype.kind in "US"
-        column = np.array(column, object) if mixed else values
-    if isinstance(column, np.ndarray) and column.dtype.kind in "iu" and column.size:
-        low, high = column.min(), column.max()
-        if int(high) - int(low) < min(sizes.DENSE_SPAN * column.size, np.iinfo(column.dtype).max):
-            offsets = column - low if low else column
-            seen = np.zeros(int(high - low) + 1, bool)
-            seen[offsets] = True
-            distinct = np.flatnonzero(seen).astype(column.dtype) + low
-            return distinct, (seen.cumsum(dtype=np.int32) - 1).take(offsets)
-    return factorise("groups", column)
-
-
-def locate(keys: Keys, groups: Any, n: int) -> np.ndarray:
-    """The position in `keys` of each of `n` rows' key: −1 if it is missing or was never seen."""
-    columns = key_columns(groups)
+def columns_like(keys: Keys, groups: Any, **given: Any) -> dict[str, Any]:
+    """`groups` as the columns of `keys`. A single key gives columns of one row."""
+    parts = groups if isinstance(groups, tuple) and len(keys.columns) > 1 else (groups,)
+    if all(map(is_single, parts)):
+        groups = {str(j): [part] for j, part in enumerate(parts)}
+    columns = key_columns(groups, **given)
     if len(columns) != len(keys.columns):
         raise ValueError(
             f"groups must have the columns {list(keys.columns)}, as in the fit; got {list(columns)}"
         )
     if set(columns) == set(keys.columns):
-        columns = {name: columns[name] for name in keys.columns}
+        return {name: columns[name] for name in keys.columns}
+    return dict(zip(keys.columns, columns.values(), strict=True))
+
+
+def locate(keys: Keys, columns: Mapping[str, Any], n: int) -> np.ndarray:
+    """The position in `keys` of each of `n` rows' key: −1 if it is missing or was never seen."""
     asked, codes = encode(columns, n)
-
-    def items(own: Keys) -> Any:
-        # Dates are compared in one unit, whichever each was given in.
-        columns = (
-            column.astype("M8[us]") if column.dtype.kind == "M" else column
-            for column in own.columns.values()
-        )
-        return zip(*(column.tolist() for column in columns), strict=True)
-
-    position = {key: i for i, key in enumerate(items(keys))}
-    return np.array([*(position.get(key, -1) for key in items(asked)), -1])[codes]
+    # Both sets of keys are numbered together, those of the fit first.
+    joint = np.zeros(len(keys) + len(asked), np.int32)
+    for name, column in keys.columns.items():
+        known, own = number("the keys", column), number("groups", asked.columns[name])
+        own = own._replace(zone=asked.zones.get(name))
+        found = renumber(own, known.distinct, keys.zones.get(name))[own.codes]
+        joint = number_pairs(joint, np.concatenate([known.codes, found]))[2]
+    position = np.full(len(joint) + 1, -1)
+    position[joint[: len(keys)]] = np.arange(len(keys))
+    position[-1] = -1
+    return np.append(position[joint[len(keys) :]], np.intp(-1))[codes]
 
 
 def sort_rows(codes: np.ndarray, groups: int) -> tuple[np.ndarray | None, np.ndarray, np.ndarray]:

@@ -8,6 +8,7 @@ from typing import Any, NamedTuple, Protocol
 import numpy as np
 
 from .frames import backend_of, column_names
+from .times import Times, as_objects, on_clock_of, read_times
 
 
 class FormulaState(NamedTuple):
@@ -27,6 +28,8 @@ class FormulaState(NamedTuple):
     levels: dict[str, np.ndarray]  # a category's levels that have a row that counted
     seen: dict[str, np.ndarray]  # those and the rest
     read: dict[str, list[str]]  # the frame's columns that the factor reads
+    by: tuple[str, ...] = ()  # the columns whose groups a lag stays within
+    zones: tuple[tuple[str, str], ...] = ()  # each column of dates that has a time zone, with it
 
 
 class Formula(Protocol):
@@ -47,9 +50,12 @@ class Formula(Protocol):
     def sweep(self, frame: Any, name: str, values: np.ndarray) -> Any:
         """A frame that repeats one whole row, but for `values` in one column."""
 
-    def design(self, frame: Any) -> np.ndarray: ...
+    def design(self, frame: Any, groups: Mapping[str, Any] | None = None) -> np.ndarray:
+        """`[n, p]`. `groups` are the columns of `by`, if those do not come from the frame."""
 
-    def response(self, frame: Any, targets: Sequence[str]) -> np.ndarray: ...
+    def response(
+        self, frame: Any, targets: Sequence[str], groups: Mapping[str, Any] | None = None
+    ) -> np.ndarray: ...
 
     def weights(self, frame: Any) -> np.ndarray | None: ...
 
@@ -60,6 +66,8 @@ class Keys:
 
     columns: Mapping[str, np.ndarray]
     integers_are_labels: bool = True  # whether `f[3]` is the key 3, or the fourth entry
+    # The time zone of each column of dates that has one. Such a column is held in UTC.
+    zones: Mapping[str, str] = dataclasses.field(default_factory=dict)
 
     def __len__(self) -> int:
         return len(next(iter(self.columns.values())))
@@ -72,13 +80,17 @@ class Keys:
             isinstance(other, Keys)
             and list(self.columns) == list(other.columns)
             and self.integers_are_labels == other.integers_are_labels
-            and all(np.array_equal(a, other.columns[name]) for name, a in self.columns.items())
+            and self.zones == other.zones
+            and all(_are_equal(a, other.columns[name]) for name, a in self.columns.items())
         )
 
     @functools.cached_property
     def values(self) -> np.ndarray:
         """The one column, or an array of tuples."""
-        first, *others = self.columns.values()
+        first, *others = (
+            as_objects(Times(column, self.zones[name])) if name in self.zones else column
+            for name, column in self.columns.items()
+        )
         return np.fromiter(zip(first, *others, strict=True), object) if others else first
 
     def take(self, index: Any) -> "Keys":
@@ -91,12 +103,21 @@ class Keys:
         if len(parts) != len(self.columns):
             return None
         found = np.full(len(self), True)
-        for column, part in zip(self.columns.values(), parts, strict=True):
+        for (name, column), part in zip(self.columns.items(), parts, strict=True):
+            if (times := read_times(column)) is not None:
+                column, part = times.values, on_clock_of(column, self.zones.get(name), part)
+                if part is None:
+                    return None
             try:
-                found &= column == (np.datetime64(part) if column.dtype.kind == "M" else part)
+                found &= column == part
             except (TypeError, ValueError):
                 return None
         return int(np.flatnonzero(found)[-1]) if found.any() else None
+
+
+def _are_equal(first: np.ndarray, second: np.ndarray) -> bool:
+    may_hold_gaps = first.dtype.kind == second.dtype.kind and first.dtype.kind in "fMm"
+    return np.array_equal(first, second, equal_nan=may_hold_gaps)
 
 
 @dataclasses.dataclass(frozen=True)

@@ -5,8 +5,12 @@ import warnings
 from collections.abc import Sequence
 from pathlib import Path
 
+import numpy as np
+
 # The path of every private module starts with this.
 PRIVATE_PREFIX = str(Path(__file__).parent.parent / "_")
+# The share of a column's range that rounding may blur. Present-day times pass from 4 ms upwards.
+TOLERATED_BLUR = 1e-4
 
 
 def listing(names: Sequence[str], most: int = 12) -> str:
@@ -21,3 +25,17 @@ def warn_caller(message: str, category: type[Warning]) -> None:
     while frame.f_back is not None and frame.f_code.co_filename.startswith(PRIVATE_PREFIX):
         depth, frame = depth + 1, frame.f_back
     warnings.warn(message, category, stacklevel=depth)
+
+
+def warn_if_blurred(name: str, ticks: np.ndarray, axis: int = 0) -> None:
+    """Warn if float64 cannot tell apart integers that lie close together and far from zero."""
+    if not ticks.size:
+        return
+    low, high = ticks.min(axis), ticks.max(axis)
+    size, spread = np.abs(high.astype(float)), (high - low).astype(np.uint64)
+    if np.any((spread > 0) & (size * np.finfo(float).eps > TOLERATED_BLUR * spread)):
+        warn_caller(
+            f"the values of {name} lie so close together, for their size, that float64 loses their "
+            "differences. Subtract the first one beforehand, or use center() in a formula.",
+            RuntimeWarning,
+        )

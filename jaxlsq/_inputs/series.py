@@ -9,9 +9,10 @@ from typing import Any, NamedTuple, TypeAlias
 import numpy as np
 
 from .._kernels.lazy import Tracer
-from .frames import backend_of, column_names, wrap
+from .frames import column_names, frame_names, index_of, wrap
 from .keys import encode, sort_rows
 from .labels import Keys
+from .times import Times, read_times
 
 UNITS = {"w": "W", "d": "D", "h": "h", "min": "m", "s": "s", "ms": "ms", "us": "us", "ns": "ns"}
 
@@ -49,20 +50,25 @@ def read_series(
 ) -> tuple[Series, Keys]:
     """The windows of `n` rows, and the labels of their entries, which `data` may supply."""
     first, order, unkeyed, labels = np.zeros(n, np.int32), None, None, {}
+    zones: dict[str, str] = {}
     if by:
         keys, codes = encode(by, n)
         order, starts, stops = sort_rows(codes, len(keys))
         loose = n - (stops - starts).sum()
         first[loose:] = starts.repeat(stops - starts)
         for name, column in keys.columns.items():
-            labels[name] = (
-                np.append(column.astype(object), np.array(None))[codes] if loose else column[codes]
-            )
+            labels[name] = (_with_gap(column) if loose else column)[codes]
+        zones |= keys.zones
         unkeyed = np.arange(n) < loose if loose else None
 
-    times = None if time is None else _read_time(time, n)
-    name, stamps = _row_labels(time, times, n, data)
-    labels[name + "_" * (name in labels)] = stamps
+    stamps = None if time is None else _read_time(time, n)
+    name, (row_labels, zone) = _row_labels(time, stamps, n, data)
+    while name in labels:
+        name += "_"
+    labels[name] = row_labels
+    if zone is not None:
+        zones[name] = zone
+    times = None if stamps is None else stamps.values
     if times is not None:
         times = times if order is None else times[order]
         falls = (times[1:] < times[:-1]) & (first[1:] == first[:-1])
@@ -86,41 +92,45 @@ def read_series(
     if halflife is not None:
         ticks, span = _measure("halflife", halflife, times, n)
         clock = ticks, 1 / span
-    return Series(start, order, clock, rows, unkeyed), Keys(labels, integers_are_labels=False)
+    keys = Keys(labels, integers_are_labels=False, zones=zones)
+    return Series(start, order, clock, rows, unkeyed), keys
 
 
-def _row_labels(time: Any, times: np.ndarray | None, n: int, data: Any) -> tuple[str, np.ndarray]:
+def _with_gap(column: np.ndarray) -> np.ndarray:
+    """`column`, and then a missing label."""
+    if column.dtype.kind in "Mm":
+        return np.append(column, np.array("NaT", column.dtype))
+    return np.append(column.astype(object), np.array(None))
+
+
+def _row_labels(time: Any, stamps: Times | None, n: int, data: Any) -> tuple[str, Times]:
     """What names the rows: the times, or else a pandas index, or else their positions."""
-    if times is not None:
-        return (column_names(time) or ("time",))[0], times
-    for frame in data:
-        index = getattr(frame, "index", None) if backend_of(frame) == "pandas" else None
+    if stamps is not None:
+        return (column_names(time) or ("time",))[0], stamps
+    for index in map(index_of, data):
         if index is not None and len(index) == n:
-            return "row" if index.name is None else str(index.name), index.to_numpy()
-    return "row", np.arange(n)
+            dates = read_times(wrap("the index", index)) if index.dtype.kind in "Mm" else None
+            values, zone = dates or (index.to_numpy(), None)
+            return "row" if index.name is None else str(index.name), Times(values.copy(), zone)
+    return "row", Times(np.arange(n))
 
 
-def _read_time(time: Any, n: int) -> np.ndarray:
-    """`time` as `n` numbers, dates or durations. Dates with a time zone become UTC."""
+def _read_time(time: Any, n: int) -> Times:
+    """A copy of `time`, as `n` numbers, dates or durations."""
     if isinstance(time, Tracer):
         raise TypeError("time decides which rows each window holds, so it cannot be traced")
-    if hasattr(time, "to_timestamp") and str(time.dtype).startswith("period"):
-        time = time.dt.to_timestamp() if hasattr(time, "dt") else time.to_timestamp()
-    if (series := wrap("time", time)) is not None and hasattr(series, "dtype"):
-        if getattr(series.dtype, "time_zone", None):
-            series = series.dt.convert_time_zone("UTC").dt.replace_time_zone(None)
-        time = series.to_numpy()
-    time = np.asarray(time)
-    if time.dtype == object and time.size and isinstance(time.flat[0], datetime.date):
-        time = time.astype("M8[us]")
+    series = wrap("time", time) if frame_names("time", time) is None else None
+    masked = np.ma.getmask(time) if isinstance(time, np.ma.MaskedArray) else False
+    column = np.asarray(time) if series is None else series
+    time, zone = read_times(column) or (column if series is None else series.to_numpy(), None)
     if time.dtype.kind not in "iufMm" or time.shape != (n,):
         raise ValueError(
             f"time must be {n} numbers or dates, one for each row; got {time.dtype} of shape "
             f"{time.shape}"
         )
-    if not (known := np.isfinite(time)).all():
+    if not (known := np.isfinite(time) & np.logical_not(masked)).all():
         raise ValueError(f"time is missing or infinite at row {known.argmin()}")
-    return time
+    return Times(time.copy(), zone)
 
 
 def _is_duration(value: Any) -> bool:

@@ -7,10 +7,11 @@ from typing import Any, cast
 import numpy as np
 
 from .._inputs.conversion import ArrayInput, LabelInput, RowsInput
-from .._inputs.keys import encode, locate, sort_rows
+from .._inputs.keys import columns_like, encode, locate, sort_rows
+from .._inputs.named_columns import NamedColumns, is_single
 from .._kernels import trees
 from .._kernels.arrays import Array, NumpyOrJax, lift, namespace, only
-from .._kernels.lazy import JaxArray, Tracer, jax
+from .._kernels.lazy import Tracer, jax
 from .._runners.compiling import portable
 from .._stages.solved import Solved
 from . import indexing, new_rows
@@ -30,13 +31,23 @@ class _Aligned(Fit):
             return picked
         return Fit(picked.solved, picked.about.replace(by=()), picked.rows_given)
 
-    def _predict(self, rows: Array, index: Array) -> NumpyOrJax:
-        several = self.about.several_targets
-        return cast(NumpyOrJax, _predict(self.solved, index, rows, several=several))
+    def _predict(self, X: RowsInput, rows: Array, index: Array) -> NumpyOrJax:
+        values = _predict(self.solved, index, rows, several=self.about.several_targets)
+        return self._where_determined(values, X, rows, index)
 
-    def _residuals(self, rows: Array, targets: Array, index: Array) -> NumpyOrJax:
-        several = self.about.several_targets
-        return cast(NumpyOrJax, _residuals(self.solved, index, rows, targets, several=several))
+    def _residuals(self, X: RowsInput, rows: Array, targets: Array, index: Array) -> NumpyOrJax:
+        values = _residuals(self.solved, index, rows, targets, several=self.about.several_targets)
+        return self._where_determined(values, X, rows, index)
+
+    def _where_determined(
+        self, values: Array, X: RowsInput, rows: Array, index: Array
+    ) -> NumpyOrJax:
+        if new_rows.has_empty_cells(self.solved, self.about, X):
+            several = self.about.several_targets
+            values = new_rows.without(
+                values, _undetermined(self.solved, index, rows, several=several)
+            )
+        return cast(NumpyOrJax, values)
 
     def _limits(
         self, rows: Array, index: Array, level: float, kind: IntervalKind, weights: ArrayInput
@@ -59,20 +70,20 @@ class GroupFit(_Aligned):
 
     def predict(self, X: RowsInput, *, groups: LabelInput | None = None) -> NumpyOrJax:
         """Fitted values `[m]` or `[m, k]`, each by the fit of its row's group."""
-        rows = new_rows.read_design(self.solved, self.about, X)
-        if (index := self._index(X, groups, rows)) is None:
-            return super().predict(rows)
-        return self._predict(rows, index)
+        if (labels := self._labels(X, groups)) is None:
+            return super().predict(X)
+        rows = new_rows.read_design(self.solved, self.about, X, _concrete(labels))
+        return self._predict(X, rows, self._index(labels, None if X is None else len(rows)))
 
     def residuals(
         self, X: RowsInput, y: ArrayInput | None = None, *, groups: LabelInput | None = None
     ) -> NumpyOrJax:
         """`y − predict(X, groups=groups)`."""
-        rows, targets = new_rows.read_data(self.solved, self.about, X, y)
-        index = self._index(X, groups, targets if X is None else rows)
-        if index is None:
-            return super().residuals(rows, targets)
-        return self._residuals(rows, targets, index)
+        if (labels := self._labels(X, groups, y)) is None:
+            return super().residuals(X, y)
+        rows, targets = new_rows.read_data(self.solved, self.about, X, y, _concrete(labels))
+        index = self._index(labels, len(targets if X is None else rows))
+        return self._residuals(X, rows, targets, index)
 
     def predict_interval(
         self,
@@ -84,23 +95,35 @@ class GroupFit(_Aligned):
         groups: LabelInput | None = None,
     ) -> NumpyOrJax:
         """`Fit.predict_interval`, for each row by the fit of its group."""
-        rows = new_rows.read_design(self.solved, self.about, X)
-        if (index := self._index(X, groups, rows)) is None:
-            return super().predict_interval(rows, level, kind=kind, weights=weights)
+        if (labels := self._labels(X, groups)) is None:
+            return super().predict_interval(X, level, kind=kind, weights=weights)
+        rows = new_rows.read_design(self.solved, self.about, X, _concrete(labels))
+        index = self._index(labels, None if X is None else len(rows))
         return self._limits(rows, index, level, kind, weights)
 
-    def _index(self, X: Any, groups: Any, rows: Array) -> Array | None:
-        """The problem of each row, or −1; None if every row goes with every problem."""
-        keys = self.about.labels.keys
+    def _labels(self, X: Any, groups: Any, y: Any = None) -> Any:
+        """The columns of the rows' keys, or a tracer; None if every row goes with every problem."""
+        keys, by = self.about.labels.keys, self.about.by
         if groups is None:
-            if not self.about.by or isinstance(X, np.ndarray | JaxArray):
+            if not by or not new_rows.is_by_name(self.about, X) or is_single(X):
                 return None
-            groups = {name: X[name] for name in self.about.by}
+            columns = NamedColumns(X)
+            groups = {name: columns.native(name) for name in by}
         if keys is None:
             raise ValueError("this fit lost its keys when it was indexed by a traced array")
+        if isinstance(groups, Tracer):
+            return groups
+        is_row = getattr(X, "ndim", None) == 1 and new_rows.is_record(self.about, X)
+        return columns_like(keys, groups, X=None if is_row else X, y=y)
+
+    def _index(self, groups: Any, rows: int | None) -> Array:
+        """The problem of each row, or −1."""
+        keys = self.about.labels.keys
+        assert keys is not None
         if not isinstance(groups, Tracer):
-            count = len(groups) if X is None and np.ndim(groups) == 1 else len(rows)
-            return locate(keys, groups, count)
+            count = len(next(iter(groups.values())))
+            index = locate(keys, groups, count if rows is None or count == 1 else rows)
+            return index if rows is None else np.broadcast_to(index, rows)
         if keys.values.dtype.kind not in "iu" or groups.ndim != 1:
             raise TypeError("groups can be traced only if the keys are one column of integers")
         order = keys.values.argsort()
@@ -121,13 +144,13 @@ class RollingFit(_Aligned):
         """Fitted values `[..., n]` or `[..., n, k]` at the n rows of the series."""
         rows = new_rows.read_design(self.solved, self.about, X)
         index = self._index(lag, None if X is None else rows)
-        return self._predict(rows, index)
+        return self._predict(X, rows, index)
 
     def residuals(self, X: RowsInput, y: ArrayInput | None = None, *, lag: int = 0) -> NumpyOrJax:
         """`y − predict(X, lag=lag)`."""
         rows, targets = new_rows.read_data(self.solved, self.about, X, y)
         index = self._index(lag, rows)
-        return self._residuals(rows, targets, index)
+        return self._residuals(X, rows, targets, index)
 
     def predict_interval(
         self,
@@ -164,6 +187,13 @@ class RollingFit(_Aligned):
         return np.where(codes[earlier] == codes, earlier, -1)
 
 
+def _concrete(labels: Any) -> new_rows.Groups:
+    """The columns that tell a formula's series apart. With a single key there is one series."""
+    if isinstance(labels, Tracer):
+        return None
+    return labels if len(next(iter(labels.values()))) > 1 else {}
+
+
 # In these stages each row is a problem of its own, with the answer at its `index` and one row.
 
 
@@ -187,6 +217,12 @@ def _limits(
     each, X, weights = _for_rows(solved, index, several), X[..., None, :], weights[..., None]
     found = new_rows.limits(each, X, weights, level=level, several=several)
     return _by_row(found, index, 1 + several)
+
+
+@portable
+def _undetermined(solved: Solved, index: Array, X: Array, *, several: bool) -> Array:
+    each = _for_rows(solved._replace(spread=None), index, several)
+    return new_rows.undetermined(each, X[..., None, :], several=several).squeeze(-1 - several)
 
 
 def _without_covariance(solved: Solved) -> Solved:

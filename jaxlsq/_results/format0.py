@@ -12,7 +12,8 @@ from typing import Any, ClassVar, NamedTuple, cast
 
 import numpy as np
 
-from .._inputs.labels import FormulaState
+from .._inputs.labels import FormulaState, Keys
+from .._inputs.stored_formula import StoredFormula
 from .._kernels import trees
 from .._kernels.arrays import NumpyOrJax, is_jax
 from .._stages.solved import Centre, Factor, Solved, Spread
@@ -105,6 +106,10 @@ def _diagnostics(old: Any) -> Diagnostics:
     return Diagnostics(**vars(old), about=old.curvature.about)
 
 
+def _keys(old: Any) -> Keys:
+    return Keys(old.columns, old.integers_are_labels)
+
+
 def _row_summary(old: Any) -> Any:
     parts: dict[int, Triangle] = {}
     for height, part in old._parts.items():
@@ -118,7 +123,10 @@ def _row_summary(old: Any) -> Any:
 
 
 def _expansion(old: Any) -> Any:
-    from .._inputs.formula import Expansion, as_text
+    from .._inputs.formula import Expansion
+
+    def as_text(factor: Any) -> tuple[str, str]:
+        return factor.expr, factor.eval_method.value
 
     known = FormulaState(
         right_side=old.right_side,
@@ -132,7 +140,7 @@ def _expansion(old: Any) -> Any:
         seen={name: levels.to_numpy() for name, levels in old._seen.items()},
         read=old._read,
     )
-    return Expansion(known)
+    return StoredFormula(Expansion(known).state())
 
 
 def _on_numpy(convert: Callable[[Any], Any]) -> Callable[[Any], Any]:
@@ -171,6 +179,7 @@ CONVERTERS = {
     "_statistics.diagnostics.Diagnostics": _diagnostics,
     "_drivers.stream.RowSummary": _row_summary,
     "_formula.Expansion": _expansion,
+    "_host.labels.Keys": _keys,
 }
 TUPLES = {
     "_solvers.problem.Factor": _Factor,
@@ -181,7 +190,6 @@ TUPLES = {
 UNCHANGED = {
     "_drivers.stream.ChunkError": "ChunkError",
     "_gradient_check.GradientCheck": "GradientCheck",
-    "_host.labels.Keys": "Keys",
     "_host.labels.Labels": "Labels",
     "_host.warning.FitWarning": "FitWarning",
     "_solvers.cg.ConjugateGradient": "ConjugateGradient",

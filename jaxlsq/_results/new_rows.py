@@ -3,29 +3,37 @@
 Arrays here have the user's order of axes: y and fitted values are `[..., m]` or `[..., m, k]`.
 """
 
-from typing import Literal
+from collections.abc import Mapping
+from typing import Any, Literal
 
 import numpy as np
 
 from .._inputs.arguments import read
 from .._inputs.conversion import ArrayInput, RowsInput, as_array, narrow
-from .._inputs.frames import check_indexes, to_numbers
-from .._kernels.arrays import Array, is_jax
+from .._inputs.frames import check_indexes, column_names, frame_names, index_of, to_numbers
+from .._inputs.labels import Formula
+from .._inputs.messages import warn_caller
+from .._inputs.named_columns import NamedColumns, holds_records, is_single
+from .._kernels.arrays import Array, finite, is_jax, lift, namespace, only
 from .._kernels.lazy import JaxArray, jax
+from .._kernels.products import norm
 from .._runners.compiling import portable
 from .._stages.solved import Solved
 from .._statistics import prediction
+from .._statistics.whitening import inestimable, less_means, may_be_deficient
 from .about import About, swap_targets, target_names
 
 IntervalKind = Literal["prediction", "confidence"]
+# The columns of labels whose groups a formula's lags stay within, if not those of the frame.
+Groups = Mapping[str, Any] | None
 
 
-def read_design(solved: Solved, about: About, X: RowsInput) -> Array:
+def read_design(solved: Solved, about: About, X: RowsInput, groups: Groups = None) -> Array:
     """New rows as an array `[..., m, p]`: a frame by its formula, or by its columns' names."""
     p = solved.coef.shape[-1]
     nothing: np.ndarray = np.zeros((1, 0), bool)
-    rows = nothing if X is None else _features(about, X)
-    given, rows = rows.shape, _as_column(rows) if rows.ndim == 1 else rows
+    rows = nothing if X is None else _features(about, X, groups)
+    given, rows = rows.shape, _as_column(rows) if rows.ndim < 2 else rows
     if rows.shape[-1:] != (p,):
         raise ValueError(
             f"X must have shape [..., m, {p}], got {given}. For a single row, pass X[None]."
@@ -34,19 +42,22 @@ def read_design(solved: Solved, about: About, X: RowsInput) -> Array:
 
 
 def read_data(
-    solved: Solved, about: About, X: RowsInput, y: ArrayInput | None
+    solved: Solved, about: About, X: RowsInput, y: ArrayInput | None, groups: Groups = None
 ) -> tuple[Array, Array]:
     """Rows and their targets, as arrays. A formula finds the targets in `X`."""
     several, formula = about.several_targets, about.labels.formula
-    check_indexes(X=X, y=y)
+    if y is not None and index_of(X) is not None and not is_record(about, X):
+        check_indexes(X=X, y=y)
     if y is None:
         if formula is None:
             raise TypeError("y is needed, unless the fit was made by ols")
-        targets = formula.response(X, target_names(solved, about))
+        targets = formula.response(X, target_names(solved, about), groups)
         y = targets if several else targets[:, 0]
     elif several and (named := to_numbers("y", y, about.labels.targets)) is not None:
         y = named
-    data, layout = read(None if X is None else _features(about, X), y)
+    rows = None if X is None else _features(about, X, groups)
+    rows = _as_column(rows) if rows is not None and rows.ndim == 0 else rows
+    data, layout = read(rows, _as_column(as_array("y", y))[0] if is_single(y) else y)
     if layout.several_targets != several:
         expected = "[..., n, k]" if several else "[..., n]"
         raise ValueError(f"y must be {expected}, as it was in the fit; got {data.y.shape}")
@@ -60,15 +71,46 @@ def read_precision(kind: IntervalKind, weights: ArrayInput, rows: int) -> Array:
     precision = as_array("weights", weights if kind == "prediction" else np.inf)
     if precision.shape[-1:] not in ((), (1,), (rows,)):
         raise ValueError(f"weights must be a scalar or [..., {rows}], got {precision.shape}")
-    return precision
+    return precision if is_jax(precision) else precision.copy()  # JAX may read it late.
 
 
-def _features(about: About, X: RowsInput) -> Array:
-    labels = about.labels
-    if labels.formula is not None and not isinstance(X, np.ndarray | JaxArray):
-        return labels.formula.design(X)
-    named = to_numbers("X", X, labels.features)
+def is_by_name(about: About, X: RowsInput) -> bool:
+    """Whether a formula reads `X`. An array holds the formula's columns themselves."""
+    is_array = isinstance(X, np.ndarray | JaxArray) and X.ndim > 0
+    return about.labels.formula is not None and X is not None and not is_array
+
+
+def is_record(about: About, X: RowsInput) -> bool:
+    """Whether `X` is a dict, a list of records, or one row of a frame."""
+    formula = about.labels.formula
+    names = about.labels.features if formula is None else formula.variables(formula.terms)
+    return holds_records(X, names or ())
+
+
+def _features(about: About, X: RowsInput, groups: Groups) -> Array:
+    formula, names = about.labels.formula, about.labels.features
+    if formula is not None and is_by_name(about, X):
+        return formula.design(_as_frame(formula, X), groups)
+    if formula is None and is_record(about, X):
+        columns = NamedColumns(X)
+        if names is None:
+            raise TypeError("X gives columns by name, but the fit was made from an array with none")
+        parts = [as_array(f"column {name!r} of X", columns.native(name)) for name in names]
+        return namespace(*parts).stack(parts, -1)
+    named = to_numbers("X", X, names)
     return as_array("X", X) if named is None else named
+
+
+def _as_frame(formula: Formula, X: Any) -> Any:
+    """A single value or a single series stands for the column of a formula that reads only one."""
+    names = formula.variables(formula.terms)
+    if frame_names("X", X) is not None or holds_records(X, names):
+        return X
+    if len(names) == 1 and (is_single(X) or column_names(X) == names):
+        return {names[0]: X}
+    if is_single(X):
+        raise TypeError(f"the formula reads the columns {list(names)}; give a dict of their values")
+    return X
 
 
 def _like_results(solved: Solved, name: str, array: Array, row_axis: int) -> Array:
@@ -85,7 +127,7 @@ def _like_results(solved: Solved, name: str, array: Array, row_axis: int) -> Arr
 
 @portable
 def _as_column(values: Array) -> Array:
-    return values[:, None]
+    return values.reshape(-1, 1) if values.ndim == 0 else values[:, None]
 
 
 @portable
@@ -116,3 +158,39 @@ def limits(solved: Solved, X: Array, weights: Array, *, level: float, several: b
     X, weights = for_targets(X, 2, several), for_targets(weights, 1, several)
     found = prediction.limits(solved, X, weights, level)
     return found.swapaxes(-3, -2) if several else found
+
+
+def has_empty_cells(solved: Solved, about: About, X: RowsInput) -> bool:
+    """Whether `X` is a frame that could hold a combination of levels on which a fit had no row."""
+    formula = about.labels.formula
+    if formula is None or not formula.state().levels or not is_by_name(about, X):
+        return False
+    return solved.factor.root is not None and may_be_deficient(solved)
+
+
+@portable
+def undetermined(solved: Solved, X: Array, *, several: bool) -> Array:
+    """Shaped like `predict`: the fitted values that would change with the order of the levels."""
+    X = for_targets(X, 2, several)
+    is_number = namespace(X).isfinite(prediction.fitted(solved, X))
+    X = lift(finite(X), is_number.ndim + 1)
+    outside = norm(inestimable(solved, X, less_means(solved, X))[0])
+    return swap_targets(is_number & (outside > 0), several)
+
+
+def without(values: Array, undetermined: Array) -> Array:
+    """`values` with NaN where they are `undetermined`, and a warning if there are any."""
+    if not is_jax(undetermined) and (count := np.count_nonzero(undetermined & (values == values))):
+        warn_caller(
+            f"{count} of the fitted values are NaN, because the fit does not determine them: it "
+            "had no row with their combination of levels, or its columns were collinear",
+            RuntimeWarning,
+        )
+    return only(~undetermined, values)
+
+
+def where_determined(values: Array, solved: Solved, about: About, X: RowsInput, rows: Array) -> Any:
+    """Fitted values or residuals at `rows`, the design of `X`, less those in empty cells."""
+    if not has_empty_cells(solved, about, X):
+        return values
+    return without(values, undetermined(solved, rows, several=about.several_targets))

@@ -20,7 +20,8 @@ from .scalars import SCALARS, scalar_name
 C = TypeVar("C", bound=type)
 
 # The names of registered types and of their fields are part of the format. To change one, raise
-# this number and convert the earlier states. Format 0 is that of pickles with no version.
+# this number and convert the earlier states; a new field needs only a default. Format 0 is that of
+# pickles with no version.
 FORMAT = 1
 CONTAINERS = {kind.__name__: kind for kind in (tuple, set, frozenset)}
 

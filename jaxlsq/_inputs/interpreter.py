@@ -1,0 +1,505 @@
+"""Evaluate one factor of a formula, a node of its syntax tree at a time.
+
+Python's `eval` would do it at once, but each step needs a rule: what the fit learnt is reused, a
+gap stays a gap, a lag stays within its group, and a column never hides a function of its name.
+"""
+# mypy: disable-error-code="import-untyped"
+
+import ast
+import builtins
+import collections
+import copy
+import dataclasses
+import inspect
+import operator
+from collections.abc import Callable, Mapping
+from typing import Any, NamedTuple
+
+import numpy as np
+import pandas as pd
+from formulaic import FactorValues
+
+from . import gaps, operations, transforms
+from .columns import Columns, typed
+from .dependence import follows_order
+from .expressions import Expression, as_python_reads
+from .frames import are_large
+from .keys import sort_rows
+from .named_columns import is_single
+from .transforms import FUNCTIONS, Transform
+from .width import Limit
+
+ACCESSORS = ("str", "dt", "cat")
+# Methods whose arguments are tables to look values up in, and not columns.
+LOOKUPS = frozenset({"map", "replace", "isin"})
+# Methods of a series that would let integers wrap around.
+GROWING = frozenset(
+    {"pow", "rpow", "mul", "rmul", "multiply", "cumprod", "prod", "sum", "cumsum", "pipe"}
+)
+# Functions of NumPy that only choose among values, so that large integers can stay exact.
+CHOOSING = frozenset({"where", "select", "isin", "array", "asarray"})
+# Functions and methods that are known to treat each row alone, as every ufunc does.
+ROWWISE = LOOKUPS | {"where", "mask", "fillna", "isna", "notna", "clip", "abs", "round", "between"}
+
+
+@dataclasses.dataclass
+class Lesson:
+    """What is noted while the rows of the fit are read."""
+
+    limit: Limit
+    is_windowed: bool
+    widths: dict[str, int] = dataclasses.field(default_factory=dict)
+    # Of the factor in hand: a part that learnt from all rows, and whether any part may read others.
+    learner: str | None = None
+    may_cross_rows: bool = False
+
+
+@dataclasses.dataclass(frozen=True)
+class Interpreter:
+    expression: Expression
+    columns: Columns
+    context: Mapping[str, Any]
+    learnt: dict[str, Any]  # by the text of a node
+    lesson: Lesson | None = None  # None once the fit has been made
+    rows: np.ndarray | None = None  # the frame's rows that are in view, if not all
+    is_grouped: bool = True  # False if those are known to be one series
+    as_labels: bool = False  # inside C(...), where large integers must not be rounded
+    read: set[str] = dataclasses.field(default_factory=set)  # the columns that have been read
+
+    def on(self, rows: np.ndarray, **changes: Any) -> "Interpreter":
+        """The same for some of the rows in view, with nothing more to learn."""
+        rows = rows if self.rows is None else self.rows[rows]
+        return dataclasses.replace(self, rows=rows, lesson=None, **changes)
+
+    @property
+    def n(self) -> int:
+        return self.columns.rows if self.rows is None else len(self.rows)
+
+    @property
+    def index(self) -> Any:
+        return self.columns.index if self.rows is None else self.columns.index[self.rows]
+
+    @property
+    def codes(self) -> np.ndarray | None:
+        codes = self.columns.codes if self.is_grouped else None
+        return codes if codes is None or self.rows is None else codes[self.rows]
+
+    def run(self) -> Any:
+        value = self.value(self.expression.tree)
+        return self.column(np.array(value, object) if isinstance(value, list) else value)
+
+    def value(self, node: ast.expr) -> Any:
+        match node:
+            case ast.Constant():
+                return node.value
+            case ast.Name():
+                return self.variable(self.expression.name_of(node))
+            case ast.BinOp():
+                return self._operate(node.op, node.left, node.right)
+            case ast.Compare(ops=[op], comparators=[right]) if type(op) in operations.OPERATORS:
+                return self._operate(op, node.left, right)
+            case ast.UnaryOp() if type(node.op) in operations.OPERATORS:
+                return operations.OPERATORS[type(node.op)](self.value(node.operand))
+            case ast.List() | ast.Tuple():
+                items = self._each(node.elts)
+                return items if isinstance(node, ast.List) else tuple(items)
+            case ast.Slice():
+                return slice(*(p and self.value(p) for p in (node.lower, node.upper, node.step)))
+            case ast.Attribute():
+                return self._remembered(node, self._attribute)
+            case ast.Subscript():
+                return self._remembered(node, self._subscript)
+            case ast.Call():
+                return self._remembered(node, self._call)
+        return self._remembered(node, self._by_python)
+
+    def _each(self, nodes: list[ast.expr]) -> list[Any]:
+        values: list[Any] = []
+        for node in nodes:
+            values += (
+                self.value(node.value) if isinstance(node, ast.Starred) else [self.value(node)]
+            )
+        return values
+
+    # Names
+
+    def _column_named(self, name: str) -> str | None:
+        if name in self.columns:
+            return name
+        if name in self.context or name in FUNCTIONS:
+            return None
+        return next((own for own in self.columns if as_python_reads(own) == name), None)
+
+    def variable(self, name: str) -> Any:
+        """A column, or else an entry of the context, or else a function."""
+        if (own := self._column_named(name)) is not None:
+            self.read.add(own)
+            column = self.columns[own]
+            # A function that works in place must not change the user's frame.
+            return column.copy() if self.rows is None else column.iloc[self.rows]
+        value = self._outside(name)
+        if self.rows is None or not gaps.has_rows(value, self.columns.rows):
+            return value
+        return value.iloc[self.rows] if hasattr(value, "iloc") else np.asarray(value)[self.rows]
+
+    def _outside(self, name: str) -> Any:
+        for names in (self.context, FUNCTIONS, vars(builtins)):
+            if name in names:
+                return names[name]
+        raise NameError(f"{name!r} is neither a column of the frame nor in the context")
+
+    def _tool(self, node: ast.expr, is_wanted: Callable[[Any], bool]) -> Any:
+        """The function, class or module of this name, even if a column has the same name."""
+        if isinstance(node, ast.Name):
+            name = self.expression.name_of(node)
+            for names in (self.context, FUNCTIONS):
+                if name in names and is_wanted(names[name]):
+                    return names[name]
+            if name in self.columns and is_wanted is callable and name in vars(builtins):
+                return vars(builtins)[name]
+        return self.value(node)
+
+    def _reads_frame(self, node: ast.AST) -> bool:
+        if "Q" in (names := self.expression.names(node)):
+            return True
+        return any(self._column_named(name) in self.read for name in names)
+
+    def _table(self, node: ast.expr) -> Any:
+        """An argument that is not divided among the rows, even if it is as long as the frame."""
+        if self._reads_frame(node):
+            return self.value(node)
+        return dataclasses.replace(self, rows=None).value(node)
+
+    # Columns
+
+    def column(self, value: Any) -> Any:
+        """`value` as a typed series, if it is one column with a value for each row."""
+        values, metadata = gaps.unwrapped(value)
+        is_arrow = hasattr(values, "to_pylist") and not hasattr(values, "columns")
+        is_column = getattr(values, "shape", None) == (self.n,) or (
+            is_arrow and len(values) == self.n
+        )
+        if metadata is not None or not is_column:
+            return value
+        self.columns.check_index("a series in the formula", values, self.rows)
+        return typed("a column", values, self.index)
+
+    def _in_row_order(self, result: Any) -> Any:
+        """A function may return its rows in another order, or on a new default index."""
+        index = self.index
+        if type(result) not in (pd.Series, pd.DataFrame) or len(result) != self.n:
+            return result
+        if result.index.equals(index):
+            return result
+        is_new = isinstance(result.index, pd.RangeIndex) and result.index.equals(
+            pd.RangeIndex(self.n)
+        )
+        if is_new:
+            return result.set_axis(index)
+        if (
+            index.is_unique
+            and result.index.nlevels == index.nlevels
+            and index.isin(result.index).all()
+        ):
+            return result.reindex(index)
+        return result
+
+    def _operate(self, op: ast.AST, *nodes: ast.expr) -> Any:
+        given = [self.value(node) for node in nodes]
+        sides = [self.column(side) for side in given]
+        lengths = {len(side) for side in sides if isinstance(side, pd.Series)}
+        if len(lengths) > 1:
+            raise ValueError(f"a series must have a value for each of the {self.n} rows")
+        result = operations.apply(operations.OPERATORS[type(op)], *sides)
+        if not gaps.has_rows(result, self.n):
+            return result
+        result = self.column(result)
+        if isinstance(op, ast.cmpop | ast.Pow):  # NaN is unequal to 2, and its power of 0 is 1.
+            result = gaps.mask(result, gaps.gaps_among(sides, self.n), self.index)
+        is_plain = type(result) is pd.Series and isinstance(result.dtype, np.dtype)
+        had_series = any(isinstance(side, pd.Series) for side in given)
+        return result.to_numpy() if is_plain and not had_series else result
+
+    # What the fit learns
+
+    def _remembered(self, node: Any, evaluate: Callable[[Any], Any]) -> Any:
+        """A summary of the rows, such as `x.mean()`, keeps the value that it had in the fit."""
+        key = ast.unparse(node)
+        known = self.learnt.get(key, {})
+        if "summary" in known:
+            return known["summary"]
+        if known.get("by_group") and self.codes is not None:
+            return self._by_group(node)
+        result = evaluate(node)
+        if _is_summary(result, self.n) and self._reads_frame(node) and not _is_count(node):
+            text = self.expression.text_of(node)
+            if self.lesson is None:
+                raise ValueError(f"the fit did not keep {text}; fit again, or use center or scale")
+            self.learnt[key], self.lesson.learner = {"summary": result}, text
+        return result
+
+    def _unknown(self, node: ast.expr, result: Any) -> Any:
+        """Note a step that may read other rows. If their order matters, it stays within groups."""
+        if self.lesson is None:
+            return result
+        self.lesson.may_cross_rows = True
+        if not (self.columns.by and gaps.has_rows(result, self.n) and self._reads_frame(node)):
+            return result
+        if not follows_order(gaps.as_matrix(result), lambda rows: self.on(rows).value(node)):
+            return result
+        self.learnt[ast.unparse(node)] = {"by_group": True}
+        return self._by_group(node)
+
+    def _by_group(self, node: ast.expr) -> Any:
+        assert self.codes is not None
+        order, starts, stops = sort_rows(self.codes + 1, int(self.codes.max(initial=-1)) + 2)
+        order = np.arange(self.n) if order is None else order
+        runs = [
+            order[start:stop] for start, stop in zip(starts, stops, strict=True) if stop > start
+        ]
+        parts = [self.on(rows, is_grouped=False).value(node) for rows in runs or [order]]
+        return _joined(parts, np.argsort(order), self.index)
+
+    # Attributes, items and calls
+
+    def _attribute(self, node: ast.Attribute) -> Any:
+        def has_it(tool: Any) -> bool:
+            return (inspect.ismodule(tool) or inspect.isclass(tool)) and hasattr(tool, node.attr)
+
+        if isinstance(node.value, ast.Attribute) and node.value.attr in ACCESSORS:
+            owner = self.value(node.value.value)
+            result = getattr(getattr(owner, node.value.attr), node.attr)
+            if not (gaps.has_rows(result, self.n) and gaps.has_rows(owner, self.n)):
+                return result
+            return gaps.mask(result, gaps.missing_rows(owner), self.index)
+        result = getattr(self._tool(node.value, has_it), node.attr)
+        return self._unknown(node, result) if _is_count(node) else result
+
+    def _subscript(self, node: ast.Subscript) -> Any:
+        is_lookup = self._reads_frame(node.slice) or any(
+            name in self.columns for name in self.expression.names(node.slice)
+        )
+        owner = self._table(node.value) if is_lookup else self.value(node.value)
+        result = owner[self.value(node.slice)]
+        if is_lookup and type(result) is pd.Series and not self._reads_frame(node.value):
+            result = result.to_numpy()  # Its index is that of the table.
+        return self._unknown(node, self._in_row_order(result))
+
+    def _by_python(self, node: ast.expr) -> Any:
+        """A lambda, a comprehension or the like."""
+        code, given = compile(ast.Expression(node), "the formula", "eval"), {}
+        for name in (each for each in ast.walk(node) if isinstance(each, ast.Name)):
+            own = self.expression.name_of(name)
+            if self._column_named(own) is not None or own in self.context or own in FUNCTIONS:
+                given[name.id] = self.variable(own)
+        result = eval(code, dict(given))
+        if isinstance(node, ast.ListComp) and len(result) == self.n and self._reads_frame(node):
+            found = gaps.gaps_among(given.values(), self.n)
+            return self._unknown(
+                node, gaps.mask(typed("a list", result, self.index), found, self.index)
+            )
+        return self._unknown(node, result) if self._reads_frame(node) else result
+
+    def _call(self, node: ast.Call) -> Any:
+        function, name, arguments = self._callee(node.func)
+        is_category = function is FUNCTIONS["C"]
+        has_options = is_category or name in LOOKUPS or transforms.learns(function)
+        for each in node.args:
+            if isinstance(each, ast.Starred):
+                arguments += self.value(each.value)
+            elif not arguments:
+                reader = dataclasses.replace(self, as_labels=True) if is_category else self
+                arguments.append(reader.value(each))
+            else:
+                arguments.append(self._option(each) if has_options else self.value(each))
+        keywords: dict[str, Any] = {}
+        for keyword in node.keywords:
+            value = self._option(keyword.value) if has_options else self.value(keyword.value)
+            keywords |= value if keyword.arg is None else {keyword.arg: value}
+
+        if (
+            self.lesson is not None
+            and (width := transforms.width(function, arguments[1:], keywords)) > 1
+        ):
+            self.lesson.widths[self.expression.text_of(node)] = width
+            self.lesson.limit.check(self.lesson.widths)
+        if function is FUNCTIONS["Q"]:
+            return self.variable(*arguments)
+        if arguments and transforms.is_among(function, (FUNCTIONS["C"], FUNCTIONS["I"])):
+            data = (
+                np.array(arguments[0], object) if isinstance(arguments[0], list) else arguments[0]
+            )
+            return function(self.column(data), *arguments[1:], **keywords)
+        if function is FUNCTIONS["lag"]:
+            return self._lag(*arguments, **keywords)
+        if arguments and transforms.learns(function):
+            return self._transform(node, function, arguments, keywords)
+        return self._plain_call(node, function, name, arguments, keywords)
+
+    def _option(self, node: ast.expr) -> Any:
+        return self._tool(node, inspect.isclass) if self._is_class(node) else self._table(node)
+
+    def _is_class(self, node: ast.expr) -> bool:
+        return isinstance(node, ast.Name) and inspect.isclass(FUNCTIONS.get(node.id))
+
+    def _callee(self, node: ast.expr) -> tuple[Any, str, list[Any]]:
+        """The function, its name if it is NumPy's or pandas', and a series whose method it is."""
+        if isinstance(node, ast.Attribute) and not self._is_namespace(node.value, node.attr):
+            path, base = node.attr, node.value
+            if isinstance(base, ast.Attribute) and base.attr in ACCESSORS:
+                path, base = f"{base.attr}.{path}", base.value
+            if isinstance(owner := self.value(base), pd.Series):
+                return _Method(path), node.attr, [owner]
+            function = operator.attrgetter(path)(owner)
+        else:
+            function = self._tool(node, callable)
+        library = str(getattr(function, "__module__", "")).partition(".")[0]
+        is_known = isinstance(function, np.ufunc) or library in ("numpy", "pandas")
+        return function, getattr(function, "__name__", "") if is_known else "", []
+
+    def _is_namespace(self, node: ast.expr, attribute: str) -> bool:
+        if not isinstance(node, ast.Name):
+            return False
+        tool = collections.ChainMap(dict(self.context), FUNCTIONS).get(
+            self.expression.name_of(node)
+        )
+        return (inspect.ismodule(tool) or inspect.isclass(tool)) and hasattr(tool, attribute)
+
+    def _lag(self, data: Any, offset: int = 1, *, k: int | None = None) -> Any:
+        """formulaic's `lag`, which calls its second argument by both names, within each group."""
+        if self.lesson is not None:
+            self.lesson.may_cross_rows = True
+        rows, offset = pd.Series(np.arange(self.n)), offset if k is None else k
+        earlier = (rows if self.codes is None else rows.groupby(self.codes)).shift(offset)
+        source = earlier.fillna(0).to_numpy(int)
+        moved = _joined([self.column(data)], source, self.index)
+        return gaps.mask(moved, earlier.isna().to_numpy(), self.index)
+
+    def _transform(
+        self, node: ast.Call, function: Any, arguments: list[Any], keywords: dict[str, Any]
+    ) -> Any:
+        data = self.column(arguments[0])
+        if not transforms.is_among(function, transforms.LOCATING):
+            data = self._argument(data, function, "")
+            scope = collections.ChainMap(self.columns, self.context, FUNCTIONS)  # type: ignore[arg-type]
+            keywords = keywords | {"_context": scope}
+        transform, key = Transform(function, data, arguments[1:], keywords), ast.unparse(node)
+        if self.lesson is not None and key not in self.learnt:
+            self.learnt[key] = transform.learn()
+            if self.lesson.is_windowed and transform.depends_on_rows(self.learnt[key]):
+                self.lesson.learner = self.expression.text_of(node)
+        if key not in self.learnt:
+            raise ValueError(f"the fit did not keep what {key} learnt; fit again")
+        return transform.apply(copy.deepcopy(self.learnt[key]), self.index)
+
+    def _plain_call(
+        self,
+        node: ast.Call,
+        function: Any,
+        name: str,
+        arguments: list[Any],
+        keywords: dict[str, Any],
+    ) -> Any:
+        def call(change: Callable[[Any], Any] = lambda value: value) -> Any:
+            given = [change(self._argument(a, function, name)) for a in arguments]
+            named = {k: change(self._argument(a, function, name)) for k, a in keywords.items()}
+            return function(*given, **named)
+
+        is_ufunc = isinstance(function, np.ufunc)
+        if is_ufunc or function is np.where:
+            arguments = [self.column(argument) for argument in arguments]
+        result = call()
+        is_table = name == "map" and isinstance(function, _Method) and not self._reads_frame(node)
+        if not gaps.has_rows(result, self.n) or is_table:
+            return self._unknown(node, result) if self._reads_frame(node) else result
+        result = self._in_row_order(result)
+        if type(result) is pd.Series and result.index.equals(self.index):
+            result = typed("the result", result, self.index)
+        result = gaps.mask(
+            result, self._gaps(result, function, name, arguments, keywords, call), self.index
+        )
+        looks_up_rows = name in LOOKUPS and any(map(self._reads_frame, node.args))
+        is_rowwise = is_ufunc or (name in ROWWISE and not looks_up_rows)
+        return result if is_rowwise else self._unknown(node, result)
+
+    def _gaps(
+        self,
+        result: Any,
+        function: Any,
+        name: str,
+        arguments: list[Any],
+        keywords: dict[str, Any],
+        call: Callable[..., Any],
+    ) -> np.ndarray:
+        """The rows of a call's result that are missing, whatever values it gave them."""
+        if name in gaps.AWARE:
+            return np.zeros(self.n, bool)
+        if name in ("where", "mask"):  # The value that is chosen brings its own gaps.
+            condition = arguments[1:2] if isinstance(function, _Method) else arguments[:1]
+            return gaps.gaps_among(condition, self.n)
+        inputs = arguments[:1] if name in LOOKUPS else [*arguments, *keywords.values()]
+        found = gaps.gaps_among(inputs, self.n)
+        if isinstance(function, np.ufunc) or function is FUNCTIONS["hashed"] or name == "astype":
+            return found
+        return gaps.hidden_gaps(result, found, call)
+
+    def _argument(self, value: Any, function: Any, name: str) -> Any:
+        """A column in the form in which `function` can take it, and cannot make it wrap around."""
+        if type(value) in (list, tuple):
+            return type(value)(self._argument(item, function, name) for item in value)
+        kind, is_method = operations.kind_of(value), isinstance(function, _Method)
+        if isinstance(function, np.ufunc) and kind == "time" and name != "isnat":
+            return operations.in_floats(value)
+        if type(value) is not pd.Series:
+            return value
+        if name == "astype":  # The new type may have no null, so the gaps are put back afterwards.
+            return value.ffill().bfill()
+        if kind == "boolean" and not isinstance(value.dtype, np.dtype):
+            keeps_nulls = name in gaps.AWARE or (is_method and name not in ("where", "mask"))
+            return value if keeps_nulls else value.fillna(False).astype(bool)
+        if name in ("map", "apply", "replace", "fillna") and value.dtype == "category":
+            return typed("a category", value.to_numpy(object), value.index)
+        if kind != "integer" or (is_method and name not in GROWING and not value.hasnans):
+            return value
+        is_pandas = str(getattr(function, "__module__", "")).startswith("pandas")
+        only_chooses = name in CHOOSING or is_pandas or (is_method and name not in GROWING)
+        if (only_chooses or self.as_labels) and are_large(value.dropna().to_numpy()):
+            return value if is_method or not value.hasnans else value.astype(object)
+        return operations.in_floats(value)
+
+
+class _Method(NamedTuple):
+    """A method of a series, such as `fillna` or `str.len`, as a function of the series."""
+
+    path: str
+
+    def __call__(self, series: Any, *arguments: Any, **keywords: Any) -> Any:
+        return operator.attrgetter(self.path)(series)(*arguments, **keywords)
+
+
+def _is_summary(value: Any, rows: int) -> bool:
+    if type(value) is np.ndarray:
+        return value.shape[:1] != (rows,)
+    return isinstance(value, str) or (is_single(value) and operations.kind_of(value) != "other")
+
+
+def _is_count(node: ast.expr) -> bool:
+    """The number of rows is that of the frame in hand, as in `np.arange(len(x))`."""
+    match node:
+        case ast.Call(func=ast.Name("len")) | ast.Attribute(attr="size" | "shape" | "ndim"):
+            return True
+        case ast.Subscript():
+            return _is_count(node.value)
+    return False
+
+
+def _joined(parts: list[Any], positions: np.ndarray, index: Any) -> Any:
+    """The rows at `positions` among those of all the `parts`, one after another."""
+    metadata, parts = gaps.unwrapped(parts[0])[1], [gaps.unwrapped(part)[0] for part in parts]
+    if isinstance(parts[0], dict):
+        values = {key: _joined([part[key] for part in parts], positions, index) for key in parts[0]}
+    elif isinstance(parts[0], pd.Series | pd.DataFrame):
+        values = pd.concat(parts).iloc[positions].set_axis(index)
+    else:
+        values = np.concatenate(parts)[positions]
+    return values if metadata is None else FactorValues(values, metadata)
