@@ -46,10 +46,10 @@ def dependence(whole: np.ndarray, evaluate: Evaluate, gaps: np.ndarray) -> Depen
 
     def compare(part: np.ndarray, judged: slice = slice(None)) -> tuple[bool, bool]:
         """Whether some row differs, and whether one does that has a value both times."""
-        if (found := _attempt(evaluate, part)) is None or found.shape[1:] != whole.shape[1:]:
+        if (found := _attempt(evaluate, part)) is None or found.shape != whole[part].shape:
             return False, False
         differs = ~agree(whole, found, part)
-        both = ~np.isnan(found).any(-1) & ~np.isnan(whole[part]).any(-1) if found.size else False
+        both = ~np.isnan(found).any(-1) & ~np.isnan(whole[part]).any(-1)
         return bool(differs[judged].any()), bool((differs & both)[judged].any())
 
     for stop in {1, 2, n // 2, n - 1, int(gaps.argmax()) + 1} if n else ():

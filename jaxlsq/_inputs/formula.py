@@ -255,7 +255,7 @@ class Expansion:
 def _check_dependence(text: str, result: Any, interpreter: Interpreter, lesson: Lesson) -> None:
     """Keep later rows out of a window, and note a factor that other frames would change."""
     culprit, rows = lesson.learner, interpreter.n
-    if lesson.may_cross_rows and interpreter.read and has_rows(result, rows):
+    if lesson.may_cross_rows and has_rows(result, rows):
         values = as_matrix(result)
         gaps = gaps_among([interpreter.columns[name] for name in interpreter.read], rows)
         found = dependence(values, lambda part: interpreter.on(part).run(), gaps)

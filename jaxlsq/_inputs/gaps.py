@@ -18,22 +18,6 @@ from .columns import holds_labels, times_of, typed, with_gaps
 from .numbering import number
 from .times import split_seconds
 
-# Functions and methods of NumPy and pandas whose results say all there is to say about gaps.
-AWARE = frozenset(
-    {
-        "isna",
-        "isnull",
-        "notna",
-        "notnull",
-        "isnan",
-        "isnat",
-        "isfinite",
-        "nan_to_num",
-        "fmax",
-        "fmin",
-    }
-    | {"fillna", "ffill", "bfill", "interpolate", "combine_first", "shift", "diff", "pct_change"}
-)
 # Stand-ins for a gap that lie beyond every threshold, even in float32.
 FAR = 1e30
 # Two evaluations agree to this share of a column's range. Running sums round differently.

@@ -13,7 +13,7 @@ import dataclasses
 import inspect
 import operator
 from collections.abc import Callable, Mapping
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 import pandas as pd
@@ -23,23 +23,13 @@ from . import gaps, operations, transforms
 from .columns import Columns, typed
 from .dependence import follows_order
 from .expressions import Expression, as_python_reads
-from .frames import are_large
 from .keys import sort_rows
 from .named_columns import is_single
+from .plain_calls import LOOKUPS, ORDERED, Method, PlainCall, known_name
 from .transforms import FUNCTIONS, Transform
 from .width import Limit
 
 ACCESSORS = ("str", "dt", "cat")
-# Methods whose arguments are tables to look values up in, and not columns.
-LOOKUPS = frozenset({"map", "replace", "isin"})
-# Methods of a series that would let integers wrap around.
-GROWING = frozenset(
-    {"pow", "rpow", "mul", "rmul", "multiply", "cumprod", "prod", "sum", "cumsum", "pipe"}
-)
-# Functions of NumPy that only choose among values, so that large integers can stay exact.
-CHOOSING = frozenset({"where", "select", "isin", "array", "asarray"})
-# Functions and methods that are known to treat each row alone, as every ufunc does.
-ROWWISE = LOOKUPS | {"where", "mask", "fillna", "isna", "notna", "clip", "abs", "round", "between"}
 
 
 @dataclasses.dataclass
@@ -149,20 +139,29 @@ class Interpreter:
         raise NameError(f"{name!r} is neither a column of the frame nor in the context")
 
     def _tool(self, node: ast.expr, is_wanted: Callable[[Any], bool]) -> Any:
-        """The function, class or module of this name, even if a column has the same name."""
-        if isinstance(node, ast.Name):
-            name = self.expression.name_of(node)
-            for names in (self.context, FUNCTIONS):
-                if name in names and is_wanted(names[name]):
-                    return names[name]
-            if name in self.columns and is_wanted is callable and name in vars(builtins):
-                return vars(builtins)[name]
-        return self.value(node)
+        """The function, class or module that `node` names, even if a column has the same name."""
+        if not isinstance(node, ast.Name):
+            return None
+        name, scopes = self.expression.name_of(node), (self.context, FUNCTIONS, vars(builtins))
+        return next((s[name] for s in scopes if name in s and is_wanted(s[name])), None)
+
+    def _namespace(self, node: ast.Attribute) -> Any:
+        """The module or class in a name such as `np.log` or `contr.sum`, if it is one."""
+
+        def has_it(tool: Any) -> bool:
+            return (inspect.ismodule(tool) or inspect.isclass(tool)) and hasattr(tool, node.attr)
+
+        return self._tool(node.value, has_it)
 
     def _reads_frame(self, node: ast.AST) -> bool:
         if "Q" in (names := self.expression.names(node)):
             return True
         return any(self._column_named(name) in self.read for name in names)
+
+    def _reads_rows(self, node: ast.AST) -> bool:
+        """Whether `node` reads the frame, or an entry of the context that is as long."""
+        entries = (self.context.get(name) for name in self.expression.names(node))
+        return self._reads_frame(node) or any(gaps.has_rows(e, self.columns.rows) for e in entries)
 
     def _table(self, node: ast.expr) -> Any:
         """An argument that is not divided among the rows, even if it is as long as the frame."""
@@ -238,12 +237,16 @@ class Interpreter:
             self.learnt[key], self.lesson.learner = {"summary": result}, text
         return result
 
+    def _note_crossing(self) -> None:
+        if self.lesson is not None:
+            self.lesson.may_cross_rows = True
+
     def _unknown(self, node: ast.expr, result: Any) -> Any:
         """Note a step that may read other rows. If their order matters, it stays within groups."""
-        if self.lesson is None:
+        self._note_crossing()
+        if self.lesson is None or not self.columns.by or not gaps.has_rows(result, self.n):
             return result
-        self.lesson.may_cross_rows = True
-        if not (self.columns.by and gaps.has_rows(result, self.n) and self._reads_frame(node)):
+        if not self._reads_rows(node):
             return result
         if not follows_order(gaps.as_matrix(result), lambda rows: self.on(rows).value(node)):
             return result
@@ -263,16 +266,13 @@ class Interpreter:
     # Attributes, items and calls
 
     def _attribute(self, node: ast.Attribute) -> Any:
-        def has_it(tool: Any) -> bool:
-            return (inspect.ismodule(tool) or inspect.isclass(tool)) and hasattr(tool, node.attr)
-
         if isinstance(node.value, ast.Attribute) and node.value.attr in ACCESSORS:
             owner = self.value(node.value.value)
             result = getattr(getattr(owner, node.value.attr), node.attr)
             if not (gaps.has_rows(result, self.n) and gaps.has_rows(owner, self.n)):
                 return result
             return gaps.mask(result, gaps.missing_rows(owner), self.index)
-        result = getattr(self._tool(node.value, has_it), node.attr)
+        result = getattr(self._namespace(node) or self.value(node.value), node.attr)
         return self._unknown(node, result) if _is_count(node) else result
 
     def _subscript(self, node: ast.Subscript) -> Any:
@@ -301,9 +301,9 @@ class Interpreter:
         return self._unknown(node, result) if self._reads_frame(node) else result
 
     def _call(self, node: ast.Call) -> Any:
-        function, name, arguments = self._callee(node.func)
+        function, arguments = self._callee(node.func)
         is_category = function is FUNCTIONS["C"]
-        has_options = is_category or name in LOOKUPS or transforms.learns(function)
+        has_options = is_category or known_name(function) in LOOKUPS or transforms.learns(function)
         for each in node.args:
             if isinstance(each, ast.Starred):
                 arguments += self.value(each.value)
@@ -334,41 +334,32 @@ class Interpreter:
             return self._lag(*arguments, **keywords)
         if arguments and transforms.learns(function):
             return self._transform(node, function, arguments, keywords)
-        return self._plain_call(node, function, name, arguments, keywords)
+        if isinstance(function, np.ufunc) or function is np.where:
+            arguments = [self.column(argument) for argument in arguments]
+        return self._plain_call(node, PlainCall(function, arguments, keywords, self.as_labels))
 
     def _option(self, node: ast.expr) -> Any:
-        return self._tool(node, inspect.isclass) if self._is_class(node) else self._table(node)
+        """An argument after the data. A class of contrasts such as `Sum` comes before a column."""
+        is_built_in = isinstance(node, ast.Name) and node.id in FUNCTIONS
+        return (is_built_in and self._tool(node, inspect.isclass)) or self._table(node)
 
-    def _is_class(self, node: ast.expr) -> bool:
-        return isinstance(node, ast.Name) and inspect.isclass(FUNCTIONS.get(node.id))
-
-    def _callee(self, node: ast.expr) -> tuple[Any, str, list[Any]]:
-        """The function, its name if it is NumPy's or pandas', and a series whose method it is."""
-        if isinstance(node, ast.Attribute) and not self._is_namespace(node.value, node.attr):
-            path, base = node.attr, node.value
-            if isinstance(base, ast.Attribute) and base.attr in ACCESSORS:
-                path, base = f"{base.attr}.{path}", base.value
-            if isinstance(owner := self.value(base), pd.Series):
-                return _Method(path), node.attr, [owner]
-            function = operator.attrgetter(path)(owner)
-        else:
-            function = self._tool(node, callable)
-        library = str(getattr(function, "__module__", "")).partition(".")[0]
-        is_known = isinstance(function, np.ufunc) or library in ("numpy", "pandas")
-        return function, getattr(function, "__name__", "") if is_known else "", []
-
-    def _is_namespace(self, node: ast.expr, attribute: str) -> bool:
-        if not isinstance(node, ast.Name):
-            return False
-        tool = collections.ChainMap(dict(self.context), FUNCTIONS).get(
-            self.expression.name_of(node)
-        )
-        return (inspect.ismodule(tool) or inspect.isclass(tool)) and hasattr(tool, attribute)
+    def _callee(self, node: ast.expr) -> tuple[Any, list[Any]]:
+        """The function, and the series whose method it is, if any."""
+        if not isinstance(node, ast.Attribute) or self._namespace(node):
+            tool = self._tool(node, callable)
+            return self.value(node) if tool is None else tool, []
+        path, base = node.attr, node.value
+        if isinstance(base, ast.Attribute) and base.attr in ACCESSORS:
+            path, base = f"{base.attr}.{path}", base.value
+        if not isinstance(owner := self.value(base), pd.Series):
+            return operator.attrgetter(path)(owner), []
+        return Method(path, self.codes if path in ORDERED and len(owner) == self.n else None), [
+            owner
+        ]
 
     def _lag(self, data: Any, offset: int = 1, *, k: int | None = None) -> Any:
         """formulaic's `lag`, which calls its second argument by both names, within each group."""
-        if self.lesson is not None:
-            self.lesson.may_cross_rows = True
+        self._note_crossing()
         rows, offset = pd.Series(np.arange(self.n)), offset if k is None else k
         earlier = (rows if self.codes is None else rows.groupby(self.codes)).shift(offset)
         source = earlier.fillna(0).to_numpy(int)
@@ -380,7 +371,7 @@ class Interpreter:
     ) -> Any:
         data = self.column(arguments[0])
         if not transforms.is_among(function, transforms.LOCATING):
-            data = self._argument(data, function, "")
+            data = PlainCall(function, [], {}, self.as_labels).prepared(data)
             scope = collections.ChainMap(self.columns, self.context, FUNCTIONS)  # type: ignore[arg-type]
             keywords = keywords | {"_context": scope}
         transform, key = Transform(function, data, arguments[1:], keywords), ast.unparse(node)
@@ -392,89 +383,21 @@ class Interpreter:
             raise ValueError(f"the fit did not keep what {key} learnt; fit again")
         return transform.apply(copy.deepcopy(self.learnt[key]), self.index)
 
-    def _plain_call(
-        self,
-        node: ast.Call,
-        function: Any,
-        name: str,
-        arguments: list[Any],
-        keywords: dict[str, Any],
-    ) -> Any:
-        def call(change: Callable[[Any], Any] = lambda value: value) -> Any:
-            given = [change(self._argument(a, function, name)) for a in arguments]
-            named = {k: change(self._argument(a, function, name)) for k, a in keywords.items()}
-            return function(*given, **named)
-
-        is_ufunc = isinstance(function, np.ufunc)
-        if is_ufunc or function is np.where:
-            arguments = [self.column(argument) for argument in arguments]
+    def _plain_call(self, node: ast.Call, call: PlainCall) -> Any:
         result = call()
-        is_table = name == "map" and isinstance(function, _Method) and not self._reads_frame(node)
-        if not gaps.has_rows(result, self.n) or is_table:
+        if not gaps.has_rows(result, self.n):
             return self._unknown(node, result) if self._reads_frame(node) else result
         result = self._in_row_order(result)
         if type(result) is pd.Series and result.index.equals(self.index):
             result = typed("the result", result, self.index)
-        result = gaps.mask(
-            result, self._gaps(result, function, name, arguments, keywords, call), self.index
-        )
-        looks_up_rows = name in LOOKUPS and any(map(self._reads_frame, node.args))
-        is_rowwise = is_ufunc or (name in ROWWISE and not looks_up_rows)
-        return result if is_rowwise else self._unknown(node, result)
-
-    def _gaps(
-        self,
-        result: Any,
-        function: Any,
-        name: str,
-        arguments: list[Any],
-        keywords: dict[str, Any],
-        call: Callable[..., Any],
-    ) -> np.ndarray:
-        """The rows of a call's result that are missing, whatever values it gave them."""
-        if name in gaps.AWARE:
-            return np.zeros(self.n, bool)
-        if name in ("where", "mask"):  # The value that is chosen brings its own gaps.
-            condition = arguments[1:2] if isinstance(function, _Method) else arguments[:1]
-            return gaps.gaps_among(condition, self.n)
-        inputs = arguments[:1] if name in LOOKUPS else [*arguments, *keywords.values()]
-        found = gaps.gaps_among(inputs, self.n)
-        if isinstance(function, np.ufunc) or function is FUNCTIONS["hashed"] or name == "astype":
-            return found
-        return gaps.hidden_gaps(result, found, call)
-
-    def _argument(self, value: Any, function: Any, name: str) -> Any:
-        """A column in the form in which `function` can take it, and cannot make it wrap around."""
-        if type(value) in (list, tuple):
-            return type(value)(self._argument(item, function, name) for item in value)
-        kind, is_method = operations.kind_of(value), isinstance(function, _Method)
-        if isinstance(function, np.ufunc) and kind == "time" and name != "isnat":
-            return operations.in_floats(value)
-        if type(value) is not pd.Series:
-            return value
-        if name == "astype":  # The new type may have no null, so the gaps are put back afterwards.
-            return value.ffill().bfill()
-        if kind == "boolean" and not isinstance(value.dtype, np.dtype):
-            keeps_nulls = name in gaps.AWARE or (is_method and name not in ("where", "mask"))
-            return value if keeps_nulls else value.fillna(False).astype(bool)
-        if name in ("map", "apply", "replace", "fillna") and value.dtype == "category":
-            return typed("a category", value.to_numpy(object), value.index)
-        if kind != "integer" or (is_method and name not in GROWING and not value.hasnans):
-            return value
-        is_pandas = str(getattr(function, "__module__", "")).startswith("pandas")
-        only_chooses = name in CHOOSING or is_pandas or (is_method and name not in GROWING)
-        if (only_chooses or self.as_labels) and are_large(value.dropna().to_numpy()):
-            return value if is_method or not value.hasnans else value.astype(object)
-        return operations.in_floats(value)
-
-
-class _Method(NamedTuple):
-    """A method of a series, such as `fillna` or `str.len`, as a function of the series."""
-
-    path: str
-
-    def __call__(self, series: Any, *arguments: Any, **keywords: Any) -> Any:
-        return operator.attrgetter(self.path)(series)(*arguments, **keywords)
+        result = gaps.mask(result, call.gaps(result, self.n), self.index)
+        looks_up_rows = call.name in LOOKUPS and any(map(self._reads_frame, node.args))
+        if call.is_rowwise and not looks_up_rows:
+            return result
+        if isinstance(call.function, Method) and call.name in ORDERED:
+            self._note_crossing()
+            return result
+        return self._unknown(node, result)
 
 
 def _is_summary(value: Any, rows: int) -> bool:

@@ -152,6 +152,8 @@ class _Encoder:
             return {"type": "objects", "shape": list(array.shape), "items": items}
         if array.dtype.kind not in "biufcSUMm":
             raise UnstorableError(f"cannot save {path}, of dtype {array.dtype}; convert it first")
+        if array.dtype.kind in "Mm":  # NumPy 2.0 cannot write the dtype that a later one pickled.
+            array = array.view(array.dtype.str)
         return self._leaf("array", array, path)
 
     def _from_context(self, entry: FromContext, path: str) -> Any:

@@ -101,7 +101,7 @@ def test_times_are_keys_in_any_container(times):
             assert f[str(times[2])].intercept == 2
 
 
-@pytest.mark.parametrize("zone", ["Europe/Paris", "dateutil/Europe/Paris", "+01:00"])
+@pytest.mark.parametrize("zone", ["Europe/Paris", "UTC", "+01:00"])
 def test_keys_keep_their_zone_and_nanoseconds(zone):
     times, y = TICKS.tz_convert(zone), pd.Series([0.0, 1, 2, 3])
     fits = [
@@ -112,7 +112,7 @@ def test_keys_keep_their_zone_and_nanoseconds(zone):
     jaxlsq.save(file := io.BytesIO(), fits)
     for f in [*fits, *jaxlsq.load(io.BytesIO(file.getvalue()))]:
         assert list(map(str, f.keys)) == list(map(str, times))
-        for key in (times[2], times[2].tz_convert("Asia/Tokyo"), "2024-03-31 00:30:00.000000002"):
+        for key in (times[2], times[2].tz_convert("Asia/Tokyo"), str(times[2].tz_localize(None))):
             assert f[key].intercept == 2
 
 
