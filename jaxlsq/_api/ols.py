@@ -11,9 +11,11 @@ import numpy as np
 from .._inputs.conversion import ArrayInput, FrameInput, LabelColumn, as_array
 from .._inputs.frames import with_index
 from .._inputs.labels import Labels
+from .._inputs.named_columns import is_single
 from .._inputs.options import CovOption
 from .._inputs.series import Span
 from .._inputs.stored_formula import StoredFormula
+from .._kernels.lazy import Tracer
 from .._results.fit import Fit
 from .._results.warning import FitWarning
 from .._statistics.sandwich import Cluster
@@ -75,7 +77,7 @@ def ols(
         raise TypeError("ols takes the intercept from the formula; for none, write 'y ~ x - 1'")
     if not (max_columns is None or (isinstance(max_columns, numbers.Integral) and max_columns > 0)):
         raise ValueError(f"max_columns must be a positive integer or None, got {max_columns!r}")
-    by = () if by is None else (by,) if isinstance(by, str) else tuple(by)
+    by = () if by is None else (str(by),) if is_single(by) else tuple(by)
     columns = Columns(frame, by)
     if not all(isinstance(name, str) for name in by) or len(set(by)) < len(by):
         raise TypeError("by must name one or more columns of the frame")
@@ -150,7 +152,5 @@ def ols(
 
 
 def _is_deficient(result: Fit) -> bool:
-    status = result.status
-    return isinstance(status, np.ndarray | np.generic) and bool(
-        np.any(status == Status.RANK_DEFICIENT)
-    )
+    is_traced = isinstance(result.status, Tracer)
+    return not is_traced and Status.RANK_DEFICIENT in np.ravel(np.asarray(result.status))

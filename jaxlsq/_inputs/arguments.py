@@ -5,7 +5,6 @@ from typing import NamedTuple
 import numpy as np
 
 from .._kernels.arrays import Array, is_jax
-from .._runners.compiling import in_host_memory
 from .conversion import ArrayInput, as_array, narrow, working_dtype
 from .frames import check_indexes, check_integers
 from .named_axes import check_axes
@@ -68,10 +67,7 @@ def read(
         given = {
             k: a for k in ("X", "y", "weights", "ridge") if (a := getattr(data, k)) is not None
         }
-        copy = beside_jax or not in_host_memory(data)
-        data = data._replace(
-            **{k: narrow(k, a, dtype, row_axes.get(k), copy=copy) for k, a in given.items()}
-        )
+        data = data._replace(**{k: narrow(k, a, dtype, row_axes.get(k)) for k, a in given.items()})
     else:
         for name, axis in row_axes.items():
             check_integers(name, getattr(data, name), axis)

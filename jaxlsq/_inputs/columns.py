@@ -181,7 +181,9 @@ def _of_series(name: str, series: Any) -> Any:
         return _of_array(name, series_to_numbers(name, series))
     distinct, codes, _ = number(name, native)
     if dtype == nw.Enum:
-        return pd.Categorical.from_codes(codes, distinct).set_categories(dtype.categories)
+        return pd.Categorical.from_codes(codes, distinct).set_categories(
+            dtype.categories, ordered=True
+        )
     if dtype == nw.Categorical and distinct.dtype != object:
         return pd.Categorical.from_codes(codes, distinct)
     return np.append(distinct.astype(object), np.nan)[codes]

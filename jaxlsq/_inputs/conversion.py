@@ -82,18 +82,16 @@ def working_dtype(arrays: Iterable[Array], device: bool) -> np.dtype:
     return np.dtype(jax.dtypes.canonicalize_dtype(dtype)) if device else dtype
 
 
-def narrow(
-    name: str, array: Array, dtype: np.dtype, row_axis: int | None, *, copy: bool = True
-) -> Array:
+def narrow(name: str, array: Array, dtype: np.dtype, row_axis: int | None) -> Array:
     """Cast an array that is going to join JAX arrays, unless that would ruin it.
 
     Columns run along `row_axis`. Without one, only the range of the values matters. JAX may read a
-    host array after the call has returned, so it gets a `copy` unless the work is done at once.
+    host array after the call has returned, so that is always copied.
     """
     if isinstance(array, JaxArray):
         return array if row_axis is None else _narrow_integers(name, array, dtype, row_axis)
     with np.errstate(all="ignore"):
-        cast = array.astype(dtype, copy=copy)
+        cast = array.astype(dtype)
         if array.size == 0 or np.can_cast(array.dtype, dtype):
             return cast
         exact = np.where(np.isfinite(np.asarray(array)), array, np.nan)

@@ -10,7 +10,7 @@ import numpy as np
 from .._kernels import sizes
 from .messages import warn_if_blurred
 from .missing import is_missing
-from .times import OFFSET, read_times, seconds
+from .times import OFFSET, as_numpy, is_time, read_times, seconds
 
 BACKENDS = ("pandas", "polars", "pyarrow")
 # Float64 holds every integer below this.
@@ -183,13 +183,15 @@ def _arrow_type(series: Any) -> str:
 
 
 def objects_to_numbers(name: str, items: np.ndarray) -> np.ndarray:
-    """An array of Python's numbers as floats."""
+    """An array of Python's numbers and times as floats."""
     return np.array([_number(name, item) for item in items.flat], float).reshape(items.shape)
 
 
 def _number(name: str, item: Any) -> float:
     if is_missing(item):
         return np.nan
+    if is_time(item):
+        return float(seconds(name, np.asarray(as_numpy(item))))
     if isinstance(item, str | bytes) or not hasattr(item, "__float__"):
         raise TypeError(_not_numeric(name, "text" if isinstance(item, str) else repr(type(item))))
     return float(item)

@@ -32,7 +32,7 @@ def warn_if_blurred(name: str, ticks: np.ndarray, axis: int = 0) -> None:
     if not ticks.size:
         return
     low, high = ticks.min(axis), ticks.max(axis)
-    size, spread = np.abs(high.astype(float)), (high - low).astype(np.uint64)
+    size, spread = np.abs(high.astype(float)), np.subtract(high, low).astype(np.uint64)
     if np.any((spread > 0) & (size * np.finfo(float).eps > TOLERATED_BLUR * spread)):
         warn_caller(
             f"the values of {name} lie so close together, for their size, that float64 loses their "

@@ -51,9 +51,16 @@ def apply(function: Callable[..., Any], left: Any, right: Any) -> Any:
     if function is operator.xor and kinds != ("boolean", "boolean"):
         raise TypeError("^ is Python's exclusive or; for a power, write **, as in I(x**2)")
     if "time" in kinds:
-        is_shifted_period = any(map(_holds_periods, (left, right))) and "integer" in kinds
         beside_number = bool({"integer", "float", "boolean"} & set(kinds))
-        if function in _SCALING or (beside_number and not is_shifted_period):
+        has_periods = _holds_periods(left) or _holds_periods(right)
+        # pandas counts periods in offsets, which are no numbers, and moves them by integers.
+        is_span_of_periods = has_periods and function is operator.sub and not beside_number
+        is_shift_of_periods = has_periods and "integer" in kinds
+        if (
+            function in _SCALING
+            or is_span_of_periods
+            or (beside_number and not is_shift_of_periods)
+        ):
             return function(in_floats(left), in_floats(right))
     left, right = _whole(left), _whole(right)
     if kind_of(left) == kind_of(right) == "integer" and (np.ndim(left) or np.ndim(right)):

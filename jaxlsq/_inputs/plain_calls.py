@@ -36,6 +36,9 @@ GROWING = _names("pow rpow mul rmul multiply prod cumprod sum cumsum pipe")
 # They only choose among values, so that large integers can stay exact.
 CHOOSING = _names("where select isin array asarray")
 
+# An array of integers under this may well hold positions, and even its cube fits in int64.
+SMALL_INTEGERS = 2**21
+
 
 class Method(NamedTuple):
     """A method of a series, such as `fillna` or `str.len`, as a function of the series."""
@@ -104,6 +107,10 @@ class PlainCall:
         kind, name = operations.kind_of(value), self.name
         if isinstance(self.function, np.ufunc) and kind == "time" and name != "isnat":
             return operations.in_floats(value)
+        if type(value) is np.ndarray and kind == "integer" and value.size and not self.as_labels:
+            is_small = value.min() > -SMALL_INTEGERS and value.max() < SMALL_INTEGERS
+            if not (is_small or name in CHOOSING or library_of(self.function) == "pandas"):
+                return operations.in_floats(value)
         if type(value) is not pd.Series:
             return value
         if name == "astype":  # The new type may have no null, so the gaps are put back afterwards.

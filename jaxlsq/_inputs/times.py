@@ -59,19 +59,19 @@ def _of_objects(items: np.ndarray) -> Times | None:
     first = next((item for item in items.flat if not is_missing(item)), None)
     if not is_time(first):
         return None
-    kind, values = type(_to_numpy(first)), []
-    gap = np.array("NaT", _to_numpy(first).dtype)[()]
+    kind, values = type(as_numpy(first)), []
+    gap = np.array("NaT", as_numpy(first).dtype)[()]
     for item in items.flat:
         if is_missing(item):
             values.append(gap)
-        elif is_time(item) and type(value := _to_numpy(item)) is kind:
+        elif is_time(item) and type(value := as_numpy(item)) is kind:
             values.append(value)
         else:
             return None
     return Times(np.array(values).reshape(items.shape), zone_name(getattr(first, "tzinfo", None)))
 
 
-def _to_numpy(time: Any) -> Any:
+def as_numpy(time: Any) -> Any:
     """One time as a NumPy scalar. NumPy itself would drop the nanoseconds of pandas' objects."""
     if isinstance(time, np.generic):
         return time
@@ -144,7 +144,7 @@ def on_clock_of(known: np.ndarray, zone: str | None, label: Any) -> Any:
     first = next((item for item in known.flat if not is_missing(item)), None)
     if first is None:
         return None
-    kind, zone = type(_to_numpy(first)), zone or zone_name(getattr(first, "tzinfo", None))
+    kind, zone = type(as_numpy(first)), zone or zone_name(getattr(first, "tzinfo", None))
     try:
         if isinstance(label, str) and is_period(first):
             label = type(first)(label, first.freq)
@@ -154,7 +154,7 @@ def on_clock_of(known: np.ndarray, zone: str | None, label: Any) -> Any:
             label = np.datetime64(label)
     except ValueError:
         return None
-    if not is_time(label) or is_missing(label) or type(time := _to_numpy(label)) is not kind:
+    if not is_time(label) or is_missing(label) or type(time := as_numpy(label)) is not kind:
         return None
     if zone is None or getattr(label, "tzinfo", None) is not None:
         return time

@@ -3,7 +3,7 @@
 Arrays here have the user's order of axes: y and fitted values are `[..., m]` or `[..., m, k]`.
 """
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any, Literal
 
 import numpy as np
@@ -33,6 +33,8 @@ def read_design(solved: Solved, about: About, X: RowsInput, groups: Groups = Non
     p = solved.coef.shape[-1]
     nothing: np.ndarray = np.zeros((1, 0), bool)
     rows = nothing if X is None else _features(about, X, groups)
+    if p > 1 and rows.shape == (p,) and index_of(X) is not None:  # A row of a frame.
+        rows = rows[None]
     given, rows = rows.shape, _as_column(rows) if rows.ndim < 2 else rows
     if rows.shape[-1:] != (p,):
         raise ValueError(
@@ -53,8 +55,8 @@ def read_data(
             raise TypeError("y is needed, unless the fit was made by ols")
         targets = formula.response(X, target_names(solved, about), groups)
         y = targets if several else targets[:, 0]
-    elif several and (named := to_numbers("y", y, about.labels.targets)) is not None:
-        y = named
+    elif several and about.labels.targets is not None:
+        y = _by_name("y", y, about.labels.targets)
     rows = None if X is None else _features(about, X, groups)
     rows = _as_column(rows) if rows is not None and rows.ndim == 0 else rows
     data, layout = read(rows, _as_column(as_array("y", y))[0] if is_single(y) else y)
@@ -91,14 +93,21 @@ def _features(about: About, X: RowsInput, groups: Groups) -> Array:
     formula, names = about.labels.formula, about.labels.features
     if formula is not None and is_by_name(about, X):
         return formula.design(_as_frame(formula, X), groups)
-    if formula is None and is_record(about, X):
-        columns = NamedColumns(X)
-        if names is None:
-            raise TypeError("X gives columns by name, but the fit was made from an array with none")
-        parts = [as_array(f"column {name!r} of X", columns.native(name)) for name in names]
+    if names is not None:
+        return _by_name("X", X, names)
+    if holds_records(X, ()) and not isinstance(X, tuple):
+        raise TypeError("X gives columns by name, but the fit was made from an array with none")
+    return as_array("X", X)
+
+
+def _by_name(name: str, value: Any, columns: Sequence[str]) -> Array:
+    """These `columns` of a frame or of records. An array has no names, and is taken as it is."""
+    if holds_records(value, columns):
+        given = NamedColumns(value)
+        parts = [as_array(f"column {own!r} of {name}", given.native(own)) for own in columns]
         return namespace(*parts).stack(parts, -1)
-    named = to_numbers("X", X, names)
-    return as_array("X", X) if named is None else named
+    named = to_numbers(name, value, columns)
+    return as_array(name, value) if named is None else named
 
 
 def _as_frame(formula: Formula, X: Any) -> Any:

@@ -237,7 +237,8 @@ def test_large_integers_stay_exact_beside_a_null(make):
 
 
 @pytest.mark.parametrize(
-    "term", ["I(t**2)", "I(t * t)", "np.square(t)", "I(t.pow(2))", "square(t)", "t:u"]
+    "term",
+    ["I(t**2)", "I(t * t)", "np.square(t)", "I(t.pow(2))", "square(t)", "square(t.values)", "t:u"],
 )
 @pytest.mark.parametrize(
     ("dtype", "scale"), [("i8", 1.7e18), ("u8", 4e18), ("i4", 1e8), ("u1", 60)]

@@ -137,6 +137,16 @@ def test_predict_takes_one_row_or_records():
             f.predict({"z": 3, "g": "a"})
 
 
+def test_a_row_is_matched_by_name_or_else_by_position():
+    targets = FRAME[["y", "x"]]
+    f, row = fit(FRAME[["x", "z"]], targets), FRAME.iloc[3]
+    assert_allclose(f.residuals(row, row), [[0, 0]], atol=1e-12)
+    unnamed = fit(FRAME[["x", "z"]].to_numpy(), FRAME.y)
+    assert_allclose(unnamed.predict(row[["x", "z"]]), [39])
+    with pytest.raises(TypeError, match="from an array with none"):
+        unnamed.predict({"x": 1, "z": 2})
+
+
 def test_predict_takes_a_single_number():
     line = pd.DataFrame({"x": [0, 1, 2], "y": [1, 3, 5]})
     for f in (ols("y ~ center(x)", line), fit(line.x, line.y), fit([0, 1, 2], [1, 3, 5])):
@@ -176,8 +186,7 @@ def test_a_host_array_that_jax_could_read_late_is_copied():
     X = aligned_empty((4096, 2), np.dtype("float32"))
     X[:] = np.random.default_rng(0).normal(size=X.shape)
     y = jnp.asarray(X @ np.float32([2, 3]))
-    sharded = jax.device_put(y, jax.NamedSharding(jax.make_mesh((1,), ("d",)), jax.P()))
-    assert not np.shares_memory(read(X, sharded)[0].X, X)
+    assert not np.shares_memory(read(X, y)[0].X, X)
     solution = lstsq(X, y)
     X[:] = 0
     assert_allclose(solution.coef, [2, 3], rtol=1e-5)

@@ -68,6 +68,8 @@ def test_arithmetic_on_times():
     terms = ["I(3 * (d / 3))", "exp(log(d))", "I(t - start)", "I(d / second)", "np.sqrt(d**2)"]
     for term in terms:
         close(ols(f"y ~ {term}", frame, context=context).params, [0, 1])
+    days = {"p": KINDS["periods"], "y": [0, DAY, 2 * DAY, 3 * DAY]}
+    close(ols("y ~ I(p - p.min())", days).params, [0, 1])
     knot = {"knots": [DAYS[0] + spans[1]]}
     f = ols("y ~ bs(t, knots=knots, degree=1)", frame, context=knot)
     close(f.params, [1, 1, 6])
