@@ -121,20 +121,12 @@ def ols(
     options |= {"intercept": expansion.intercept, "weights": weights}
 
     def solve(cov: CovOption) -> Fit:
-        if is_windowed:
-            span = None if isinstance(window, str) and window == "expanding" else window
-            rows, timing = with_index(columns.source.index, X), column(time)
-            return fit_rolling(
-                rows,
-                y,
-                span,
-                time=timing,
-                halflife=halflife,
-                groups=keys or None,
-                cov=cov,
-                **options,
-            )
-        return fit_groups(X, y, keys, cov=cov, **options) if by else fit(X, y, cov=cov, **options)
+        given: dict[str, Any] = options | {"cov": cov}
+        if not is_windowed:
+            return fit_groups(X, y, keys, **given) if by else fit(X, y, **given)
+        span = None if isinstance(window, str) and window == "expanding" else window
+        given |= {"time": column(time), "halflife": halflife, "groups": keys or None}
+        return fit_rolling(with_index(columns.source.index, X), y, span, **given)
 
     result, state = solve(cov), expansion.state()
     if cov is None and state.levels and _is_deficient(result):

@@ -106,9 +106,10 @@ class Interpreter:
     def _each(self, nodes: list[ast.expr]) -> list[Any]:
         values: list[Any] = []
         for node in nodes:
-            values += (
-                self.value(node.value) if isinstance(node, ast.Starred) else [self.value(node)]
-            )
+            if isinstance(node, ast.Starred):
+                values += self.value(node.value)
+            else:
+                values.append(self.value(node))
         return values
 
     # Names
@@ -230,12 +231,22 @@ class Interpreter:
         if known.get("by_group") and self.codes is not None:
             return self._by_group(node)
         result = evaluate(node)
-        if _is_summary(result, self.n) and self._reads_frame(node) and not _is_count(node):
+        if self._is_summary(node, result):
             text = self.expression.text_of(node)
             if self.lesson is None:
                 raise ValueError(f"the fit did not keep {text}; fit again, or use center or scale")
             self.learnt[key], self.lesson.learner = {"summary": result}, text
         return result
+
+    def _is_summary(self, node: ast.expr, result: Any) -> bool:
+        """Whether `result` comes from the rows, with a size that their number does not change."""
+        if type(result) is np.ndarray and result.ndim:
+            if self.lesson is None or len(result) == self.n or not self._reads_frame(node):
+                return False
+            longer = self.on(np.arange(self.n).repeat(2)).value(node)
+            return np.shape(longer) == result.shape
+        is_value = isinstance(result, str) or operations.kind_of(result) != "other"
+        return is_value and is_single(result) and self._reads_frame(node) and not _is_count(node)
 
     def _note_crossing(self) -> None:
         if self.lesson is not None:
@@ -398,12 +409,6 @@ class Interpreter:
             self._note_crossing()
             return result
         return self._unknown(node, result)
-
-
-def _is_summary(value: Any, rows: int) -> bool:
-    if type(value) is np.ndarray:
-        return value.shape[:1] != (rows,)
-    return isinstance(value, str) or (is_single(value) and operations.kind_of(value) != "other")
 
 
 def _is_count(node: ast.expr) -> bool:

@@ -41,6 +41,10 @@ OPERATORS: dict[type, Callable[..., Any]] = {
 _SCALING = operator.mul, operator.truediv, operator.pow
 _DIVIDING = operator.floordiv, operator.mod
 _GROWING = operator.add, operator.sub, operator.mul, operator.pow
+_PYTHON_KINDS = {bool: "boolean", int: "integer", float: "float"}
+_DTYPE_KINDS = (
+    {"b": "boolean", "f": "float"} | dict.fromkeys("iu", "integer") | dict.fromkeys("Mm", "time")
+)
 # Under 2**63 by more than the rounding of the floats that are compared with it.
 _SAFE_INTEGERS = 2.0**63 * (1 - 2.0**-40)
 
@@ -50,38 +54,32 @@ def apply(function: Callable[..., Any], left: Any, right: Any) -> Any:
     kinds = kind_of(left), kind_of(right)
     if function is operator.xor and kinds != ("boolean", "boolean"):
         raise TypeError("^ is Python's exclusive or; for a power, write **, as in I(x**2)")
-    if "time" in kinds:
-        beside_number = bool({"integer", "float", "boolean"} & set(kinds))
-        has_periods = _holds_periods(left) or _holds_periods(right)
-        # pandas counts periods in offsets, which are no numbers, and moves them by integers.
-        is_span_of_periods = has_periods and function is operator.sub and not beside_number
-        is_shift_of_periods = has_periods and "integer" in kinds
-        if (
-            function in _SCALING
-            or is_span_of_periods
-            or (beside_number and not is_shift_of_periods)
-        ):
-            return function(in_floats(left), in_floats(right))
+    if "time" in kinds and _works_in_seconds(function, left, right):
+        return function(in_floats(left), in_floats(right))
     left, right = _whole(left), _whole(right)
     if kind_of(left) == kind_of(right) == "integer" and (np.ndim(left) or np.ndim(right)):
         return _on_integers(function, left, right)
     return function(left, right)
 
 
+def _works_in_seconds(function: Callable[..., Any], left: Any, right: Any) -> bool:
+    """Whether pandas would refuse this operation on times, or round it to their unit."""
+    kinds = {kind_of(left), kind_of(right)}
+    if function in _SCALING:
+        return True
+    if _holds_periods(left) or _holds_periods(right):
+        # pandas moves periods by integers, but gives their differences as offsets.
+        return "float" in kinds or (function is operator.sub and kinds == {"time"})
+    return bool(kinds & {"integer", "float", "boolean"})
+
+
 def kind_of(value: Any) -> str:
-    """ "boolean", "integer", "float", "time" or "other", for a column or a single value."""
+    """Of a column or a single value: boolean, integer, float, time or other."""
     if is_time(value) or _holds_periods(value):
         return "time"
-    if isinstance(value, bool | int | float):
-        return (
-            "boolean"
-            if isinstance(value, bool)
-            else "integer"
-            if isinstance(value, int)
-            else "float"
-        )
-    kinds = {"b": "boolean", "i": "integer", "u": "integer", "f": "float", "M": "time", "m": "time"}
-    return kinds.get(getattr(getattr(value, "dtype", None), "kind", ""), "other")
+    if type(value) in _PYTHON_KINDS:
+        return _PYTHON_KINDS[type(value)]
+    return _DTYPE_KINDS.get(getattr(getattr(value, "dtype", None), "kind", ""), "other")
 
 
 def _holds_periods(value: Any) -> bool:

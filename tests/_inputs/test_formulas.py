@@ -43,7 +43,15 @@ PANEL = {"g": list("abababab"), "y": [1.0, 1, 2, 3, 4, 9, 8, 27]}
 
 @CONTAINERS
 @pytest.mark.parametrize(
-    "term", ["lag(y)", "lag(y, k=1)", "I(y.shift())", "I(y - y.diff())", "earlier(y)"]
+    "term",
+    [
+        "lag(y)",
+        "lag(y, k=1)",
+        "I(y.shift())",
+        "I(y - y.diff())",
+        "np.r_[np.nan, y.values[:-1]]",
+        "earlier(y)",
+    ],
 )
 def test_a_lag_stays_within_its_group(make, term):
     context = {"earlier": lambda y: np.r_[NAN, np.asarray(y)[:-1]]}
