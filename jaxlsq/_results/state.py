@@ -20,7 +20,8 @@ from .scalars import SCALARS, scalar_name
 C = TypeVar("C", bound=type)
 
 # The names of registered types and of their fields are part of the format. To change one, raise
-# this number and convert the earlier states. Format 0 is that of pickles with no version.
+# this number and convert the earlier states; a new field needs only a default. Format 0 is that of
+# pickles with no version.
 FORMAT = 1
 CONTAINERS = {kind.__name__: kind for kind in (tuple, set, frozenset)}
 
@@ -151,6 +152,8 @@ class _Encoder:
             return {"type": "objects", "shape": list(array.shape), "items": items}
         if array.dtype.kind not in "biufcSUMm":
             raise UnstorableError(f"cannot save {path}, of dtype {array.dtype}; convert it first")
+        if array.dtype.kind in "Mm":  # NumPy 2.0 cannot write the dtype that a later one pickled.
+            array = array.view(array.dtype.str)
         return self._leaf("array", array, path)
 
     def _from_context(self, entry: FromContext, path: str) -> Any:
