@@ -231,7 +231,7 @@ def coefficients(
                 )
             ax.axhline(0, color=GUIDE, lw=0.8)
             ax.legend(frameon=False, fontsize="small")
-            if keys.values.dtype.kind == "M":
+            if keys.zones or keys.values.dtype.kind == "M":
                 from matplotlib.dates import ConciseDateFormatter
 
                 ax.xaxis.set_major_formatter(ConciseDateFormatter(ax.xaxis.get_major_locator()))

@@ -26,7 +26,7 @@ Y = X @ RNG.normal(size=(3, 2)) + RNG.normal(size=(30, 2)) * [0.1, 3]
         ("LinearRegression", {"fit_intercept": False}, Y[:, :1]),
         ("Ridge", {"alpha": 3}, Y[:, 0]),
         ("Ridge", {"alpha": 3}, Y[:, :1]),
-        ("Ridge", {"alpha": [0.5, 20]}, Y),
+        ("Ridge", {"alpha": np.array([0.5, 20])}, Y),
         ("RidgeCV", {}, Y),
         ("RidgeCV", {"cv": 3, "scoring": "neg_mean_absolute_error"}, Y[:, 1]),
         ("RidgeCV", {"alpha_per_target": True}, Y),
@@ -38,7 +38,8 @@ def test_attributes_equal_those_of_scikit_learn(name, arguments, y):
         for module in (jaxlsq.sklearn, linear_model)
     )
     ours = pickle.loads(pickle.dumps(ours))
-    assert ours.get_params() == theirs.get_params()
+    if "tol" in linear_model.LinearRegression().get_params():  # Those of 1.6 differ.
+        np.testing.assert_equal(ours.get_params(), theirs.get_params())
     for attribute, value in vars(theirs).items():
         if attribute.endswith("_") and attribute not in ("solver_", "n_iter_"):
             assert np.shape(getattr(ours, attribute)) == np.shape(value), attribute

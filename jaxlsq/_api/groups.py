@@ -81,6 +81,7 @@ def fit_groups(
         y,
         cov=cov,
         beside_jax=beside_jax,
+        groups=columns,
         intercept=intercept,
         weights=weights,
         missing=missing,

@@ -95,12 +95,14 @@ def fit_rolling(
         >>> fit_rolling([0, 1, 2, 3], [0, 1, 3, 6], 2).coef
         array([[nan], [ 1.], [ 2.], [ 3.]])
     """
+    by = {} if groups is None else key_columns(groups, X=X, y=y)
     call = read_call(
         "fit_rolling",
         X,
         y,
         ridge=ridge,
         cov=cov,
+        groups=by,
         intercept=intercept,
         weights=weights,
         missing=missing,
@@ -113,7 +115,6 @@ def fit_rolling(
     if call.layout.device:
         check_summary("in fit_rolling on JAX arrays", solver, call.cov)
     check_indexes(X=X, y=y, time=time)
-    by = {} if groups is None else key_columns(groups, X=X, y=y)
     series, keys = read_series(call.n, window, time, halflife, by, X, y)
     call = dataclasses.replace(
         call, min_obs=_read_min_obs(min_obs, series.rows, call.p + call.intercept)

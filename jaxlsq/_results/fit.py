@@ -224,12 +224,12 @@ class Fit(Solution):
         """Fitted values `[..., m]` or `[..., m, k]` at the rows of `X` `[..., m, p]`.
 
         Leading axes broadcast against the batch. A 1-D `X` is one feature. A frame's columns are
-        matched by name if the fit has names.
+        matched by name if the fit has names. So are those of a dict, of a list of records and of
+        one row of a frame. A single number is one row of a single feature.
         """
         rows = new_rows.read_design(self.solved, self.about, X)
-        return cast(
-            NumpyOrJax, new_rows.predict(self.solved, rows, several=self.about.several_targets)
-        )
+        values = new_rows.predict(self.solved, rows, several=self.about.several_targets)
+        return new_rows.where_determined(values, self.solved, self.about, X, rows)
 
     def predict_interval(
         self,
@@ -261,10 +261,8 @@ class Fit(Solution):
         After `ols`, pass just the frame.
         """
         rows, targets = new_rows.read_data(self.solved, self.about, X, y)
-        return cast(
-            NumpyOrJax,
-            new_rows.residuals(self.solved, rows, targets, several=self.about.several_targets),
-        )
+        values = new_rows.residuals(self.solved, rows, targets, several=self.about.several_targets)
+        return new_rows.where_determined(values, self.solved, self.about, X, rows)
 
     # Reports
 

@@ -53,7 +53,7 @@ def by_label(index: Any, labels: Labels, axes: int, several_targets: bool) -> An
 def _is_label(item: Any, integers: bool) -> bool:
     if isinstance(item, tuple):
         return all(_is_label(part, True) for part in item)
-    if isinstance(item, numbers.Integral):
+    if isinstance(item, numbers.Integral) and not isinstance(item, np.timedelta64):
         return integers
     return not (item is ... or isinstance(item, slice | Tracer) or np.ndim(item))
 

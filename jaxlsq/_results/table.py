@@ -37,11 +37,15 @@ def long_table(
         axes.append({last[0]: np.array(last[1], None if isinstance(last[1], range) else object)})
 
     columns: dict[str, np.ndarray] = {}
+    zones: dict[str, str] = {}
     for axis, named in enumerate(axes):
         for name, column in named.items():
+            zone = labels.keys.zones.get(name) if labels.keys and axis == batch - 1 else None
             while name in values or any(name in later for later in axes[axis + 1 :]):
                 name += "_"
             aligned = np.expand_dims(column, tuple(range(1, len(shape) - axis)))
             columns[name] = np.broadcast_to(aligned, shape).flatten()
+            if zone is not None:
+                zones[name] = zone
     columns |= {name: array.flatten() for name, array in zip(values, arrays, strict=True)}
-    return make_frame(columns, backend or labels.backend)
+    return make_frame(columns, backend or labels.backend, zones)

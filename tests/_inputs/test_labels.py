@@ -200,3 +200,9 @@ def test_keys_do_not_follow_their_source():
     groups += 100
     for f in fits:
         assert_array_equal(f.keys, np.arange(7))
+
+
+def test_a_row_in_no_group_needs_no_cluster():
+    groups, cov = np.where(GAP, np.nan, 0), Cluster(TEXT, correction=False)
+    for f in (fit_groups(None, Y, groups, cov=cov), fit_rolling(None, Y, groups=groups, cov=cov)):
+        assert_allclose(f.take(-1).stderr, [np.sqrt(12**2 + 2**2 + 14**2) / 6])

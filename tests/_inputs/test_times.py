@@ -124,3 +124,15 @@ def test_windows_tell_nanoseconds_apart_beside_a_missing_key():
     groups = np.array([5, 5, "NaT", 6], "M8[ns]")
     f = fit_rolling(None, [0, 1, 2, 3], groups=groups)
     assert f[groups[1], 1].intercept == 0.5
+
+
+@pytest.mark.parametrize("backend", ["pandas", "polars", "pyarrow"])
+def test_a_table_shows_keys_in_their_zone(backend):
+    table = fit_groups(None, [0, 1, 2, 3], {"day": TICKS}).to_frame(backend=backend)
+    days = table["day"] if backend == "pandas" else table["day"].to_pandas()
+    assert list(map(str, days)) == list(map(str, TICKS))
+
+
+def test_a_duration_is_a_key_and_not_a_position():
+    spans = np.array([3, 2, 5], "m8[ns]").cumsum()
+    assert fit_rolling(None, [7, 8, 9], 1, time=spans)[spans[1]].intercept == 8
