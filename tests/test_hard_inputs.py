@@ -167,16 +167,16 @@ def test_cholesky_admits_a_singular_gram_matrix():
 @pytest.mark.parametrize(
     ("case", "method"),
     [
-        (Case(lstsq, *huge_row, dtype="float32"), "auto"),
+        # At unit length the columns differ by 1e-8, which float32 cannot see.
+        (Case(lstsq, *huge_row[:2], [1.5, 1.5], DEFICIENT, dtype="float32"), "auto"),
         (CASES["proportional columns"], "qr"),
     ],
     ids=["huge row, single", "proportional columns by QR"],
 )
-def test_right_or_flagged(case, method):
+def test_a_lost_direction_is_flagged_and_the_norm_is_least(case, method):
     result = case.batched(method=method)
-    if result.status <= case.status:
-        case.assert_right(result)
-        assert result.status == case.status
+    assert result.status == DEFICIENT
+    case.assert_right(result)
 
 
 @pytest.mark.parametrize("method", ITERATIVE)
@@ -184,6 +184,29 @@ def test_mixed_units_cause_no_false_convergence(method):
     result = CASES["mixed units"].alone(method=method)
     assert result.status == Status.OK
     np.testing.assert_allclose(result.params, [1, 2e-7, 3], rtol=np.sqrt(np.finfo(float).eps))
+
+
+@pytest.mark.parametrize("method", ITERATIVE)
+@pytest.mark.parametrize(("dtype", "far"), [("float32", 1e4), ("float64", 1e12)])
+def test_an_offset_does_not_mislead_the_iterations(method, dtype, far):
+    u, v, noise = np.random.default_rng(0).normal(size=(3, 500, 40))
+    # On this grid, adding an offset rounds nothing.
+    X = np.round(np.stack([u, u + v / 10], -1) * 512) / 512
+    y = (X @ [1, 2] + noise).astype(dtype)
+    centred = X - X.mean(1, keepdims=True)
+    lengths = np.linalg.norm(centred, axis=1)
+    z = lengths * (np.linalg.pinv(centred) @ y[..., None])[..., 0]
+    steps = []
+    for offset in (0, 100, far, [0, far]):
+        f = fit((X + offset).astype(dtype), y, method=method)
+        assert (f.status == Status.OK).all()
+        error, size = np.linalg.norm([lengths * f.coef - z, z], axis=-1)
+        # A good QR may err by 10κ²·eps·‖r‖, where κ is about 20 and r is the noise.
+        eps, kappa = np.finfo(dtype).eps, np.linalg.cond(centred / lengths[:, None])
+        by_qr = 10 * kappa**2 * eps * np.linalg.norm(noise, axis=1)
+        np.testing.assert_array_less(error, np.maximum(eps**0.5 * size, by_qr))
+        steps.append(f.trace.steps.mean())
+    assert max(steps) < 1.1 * min(steps)
 
 
 @pytest.mark.parametrize("times", [t, 1000 * t.astype(int)], ids=["float64", "int64"])
@@ -198,6 +221,17 @@ def test_one_thermometer_in_two_units_is_one_feature():
     f = fit(X, 2 * celsius)
     assert (f.rank, f.status) == (2, DEFICIENT)
     np.testing.assert_allclose(f.coef, 2 * np.array([1, 1.8]) / (1 + 1.8**2), rtol=1e-9)
+
+
+@pytest.mark.parametrize("method", ITERATIVE)
+def test_the_iterations_do_not_fit_the_rounding_between_two_thermometers(method):
+    rng = np.random.default_rng(0)
+    celsius, y = 310 + rng.uniform(-0.5, 0.5, 16), rng.normal(size=16)
+    X = columns(celsius, 1.8 * celsius + 32)
+    f = fit(X, y, method=method)
+    assert f.status == DEFICIENT
+    line = np.polynomial.Polynomial.fit(celsius, y, 1)
+    np.testing.assert_allclose(f.predict(X), line(celsius), rtol=0, atol=1e-9)
 
 
 def test_a_column_of_ones_earns_advice():

@@ -111,25 +111,34 @@ class Spectrum(NamedTuple):
     inverse: Array  # bounds the reciprocal of the least eigenvalue that is not zero
     singular: Array
     complete: Array  # whether the search finished
+    blur: Array  # how many times its own rounding a gradient can be, and mean nothing
 
 
-def probe(operator: Operator, like: Array, max_steps: int) -> Spectrum:
-    """Find how far a gradient of `operator` can understate the error."""
-    target, eps = random_vector(like), float(np.finfo(like.dtype).eps)
+def probe(operator: Operator, coarseness: Array, max_steps: int) -> Spectrum:
+    """Find how far a gradient of `operator` can understate the error.
+
+    `coarseness` `[..., p]` is that of the operator's columns, as in `Standardised`.
+    """
+    xp, coarseness = namespace(coarseness), coarseness[..., None, :]
+    target, eps = random_vector(coarseness), float(np.finfo(coarseness.dtype).eps)
     size = unguarded_length(target)
 
     def done(state: Iterate) -> Array:
         error = target - state.z
         misfit = dot(state.residual, state.residual) + dot(operator.penalty * error, error)
         # An error that the operator cannot see lies in its null space.
-        unseen = misfit <= (DEFAULT_RCOND_IN_EPS * eps * size) ** 2
+        reach = xp.maximum(size, unguarded_length(coarseness * error))
+        unseen = misfit <= (DEFAULT_RCOND_IN_EPS * eps * reach) ** 2
         return (unguarded_length(error) <= eps**0.5 * size) | unseen
 
     end = conjugate_gradients(
         operator, operator.forward(target), operator.penalty * target, done, max_steps
     )
-    singular = unguarded_length(target - end.z) > 4 * eps**0.5 * size
-    return Spectrum(namespace(like).maximum(end.inverse_trace, 1), singular, done(end))
+    left = unguarded_length(target - end.z)
+    singular = left > 4 * eps**0.5 * size
+    # Along a null direction the gradient is the rounding of the input, and must not be followed.
+    blur = xp.where(singular, unguarded_length(coarseness * (target - end.z)) / nonzero(left), 1)
+    return Spectrum(xp.maximum(end.inverse_trace, 1), singular, done(end), blur)
 
 
 class Tolerance(NamedTuple):
@@ -146,7 +155,8 @@ class Tolerance(NamedTuple):
 
     def status(self, spectrum: Spectrum, gradient: Array, z: Array, residual: Array) -> Array:
         """The verdict on an iterate, from the lengths of three of its vectors."""
-        converged = gradient <= self.accept * z / spectrum.inverse + self.noise * residual
+        noise = self.noise * spectrum.blur * residual
+        converged = gradient <= self.accept * z / spectrum.inverse + noise
         # The residual's own rounding is magnified by κ, whatever the gradient says.
         floor = np.finfo(z.dtype).eps * namespace(z).sqrt(spectrum.inverse)
         return status_where(
@@ -163,6 +173,7 @@ class Standardised(NamedTuple):
     b: Array  # [..., k, n]
     penalty: Array  # [..., p]
     scale: Array  # [..., p]: what the columns were divided by
+    coarseness: Array  # [..., p]: how much centring has magnified their rounding; at least 1
     sqrt_w: Array  # [..., n]
     centre: Centre | None
     y_mean: Array | None  # [..., k]
@@ -181,11 +192,14 @@ class Standardised(NamedTuple):
         ridge = scaling.penalty(spec)
         ridge = xp.zeros_like(A[..., 0, :]) if ridge is None else ridge
         lengths = xp.sqrt(xp.square(A).sum(-2) + ridge)
-        scale = column_scale(lengths, mean)
+        rank_scale = column_scale(lengths, mean)
         # Scaling up a column that holds only rounding would pass it off as signal.
-        real = lengths > DEFAULT_RCOND_IN_EPS * spec.eps * scale
+        real = lengths > DEFAULT_RCOND_IN_EPS * spec.eps * rank_scale
+        scale = xp.where(real, lengths, rank_scale)
         A = xp.where(real[..., None, :], A / scale[..., None, :], 0)
-        return cls(A, b, ridge / xp.square(scale), scale, sqrt_w, centre, y_mean)
+        return cls(
+            A, b, ridge / xp.square(scale), scale, rank_scale / scale, sqrt_w, centre, y_mean
+        )
 
     def at_means(self, coef: Array) -> Array:
         """`[..., k]`: what `coef` `[..., k, p]` adds to the intercept at the means of X."""
