@@ -25,6 +25,7 @@ from ._results.new_rows import read_data, read_design
 from ._results.ridge_path import RidgePath
 from ._results.solution import Solution
 from ._statistics import inference
+from ._status import Status
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes
@@ -251,30 +252,41 @@ def coefficients(
 def convergence(result: Solution, *, ax: "Axes | None" = None) -> "Axes":
     """How far each step's loss lay above the least one, for `GradientDescent(history=True)`.
 
-    Of a large batch, an even sample from the fastest problem to the slowest is drawn.
+    If a run diverged or stopped short, its least loss is not the minimum, so the loss itself is
+    drawn, for every curve. Of a large batch, an even sample from the fastest problem to the slowest
+    is drawn, of those that converged and of those that did not.
     """
     if result.trace is None or result.trace.losses is None:
         raise ValueError("there is no history: solve with method=GradientDescent(history=True)")
     losses = np.asarray(result.trace.losses).reshape(-1, result.trace.losses.shape[-1])
-    steps, settled = np.ravel(result.trace.steps), np.ravel(result.status) == 0
-    picks = np.linspace(0, len(steps) - 1, min(len(steps), MAX_CURVES)).round().astype(int)
-    ax, named = _axes(ax), set()
-    for i in np.argsort(steps, kind="stable")[picks]:
-        loss = losses[i, : steps[i] + 1]
-        excess = loss - np.fmin.reduce(loss)
-        visible = excess > 8 * np.finfo(loss.dtype).eps * np.abs(loss)
-        name, colour = ("Converged", POINT) if settled[i] else ("Not converged", TREND)
-        ax.plot(
-            np.where(visible, excess, np.nan),
-            color=colour,
-            lw=1.2,
-            alpha=max(0.4, 1 / len(picks)),
-            label=None if name in named else name,
-        )
-        named.add(name)
+    steps, status = np.ravel(result.trace.steps), np.ravel(result.status)
+    diverged = np.ravel(result.trace.diverged)
+    unfinished = status == Status.NOT_CONVERGED
+    outcomes = {
+        ("Converged", POINT): status < Status.NOT_CONVERGED,
+        ("Not converged", TREND): unfinished & ~diverged,
+        ("Diverged", "C1"): unfinished & diverged,
+    }
+    runs = {outcome: np.flatnonzero(mask) for outcome, mask in outcomes.items() if mask.any()}
+    if not runs:
+        raise ValueError("there is no history: no problem had data that could be fitted")
+    ax, is_plain = _axes(ax), unfinished.any()
+    for (name, colour), problems in runs.items():
+        count = min(len(problems), MAX_CURVES // len(runs))
+        picks = np.linspace(0, len(problems) - 1, count).round().astype(int)
+        for place, i in enumerate(problems[np.argsort(steps[problems], kind="stable")[picks]]):
+            loss = losses[i, : steps[i] + 1]
+            ax.plot(
+                loss if is_plain else _excess(loss),
+                color=colour,
+                lw=1.2,
+                marker="o" if len(loss) == 1 else None,
+                alpha=max(0.4, 1 / count),
+                label=None if place else name,
+            )
     ax.set_yscale("log")
     ax.legend(frameon=False, fontsize="small")
-    return _label(ax, "Convergence", "Step", "Loss above the least reached")
+    return _label(ax, "Convergence", "Step", "Loss" if is_plain else "Loss above the least reached")
 
 
 def ridge_path(path: RidgePath) -> "Figure":
@@ -305,6 +317,12 @@ def ridge_path(path: RidgePath) -> "Figure":
     _label(top, "Ridge path", "", "Coefficient")
     _label(bottom, "Cross-validation", "Penalty", "Mean squared error")
     return figure
+
+
+def _excess(loss: np.ndarray) -> np.ndarray:
+    """How far each loss lies above the least, or NaN where that is only rounding."""
+    excess = loss - np.fmin.reduce(loss)
+    return np.where(excess > 8 * np.finfo(loss.dtype).eps * np.abs(loss), excess, np.nan)
 
 
 def _residuals(ax: "Axes", found: Diagnostics, name: str, x: Array) -> "Axes":

@@ -2,8 +2,9 @@
 
 import numpy as np
 import pytest
+from matplotlib.figure import Figure
 
-from jaxlsq import ConjugateGradient, FitWarning, GradientDescent, Status, lstsq
+from jaxlsq import ConjugateGradient, FitWarning, GradientDescent, Status, lstsq, plot
 from tests.planted import assert_close, planted
 
 X, y, COEF = planted((16, 2))
@@ -58,6 +59,29 @@ def test_too_small_a_step_is_not_mistaken_for_convergence():
         solution = lstsq(1e-9 * X, y, method=textbook(0.5 * CRITICAL_STEP))
     assert solution.status == Status.NOT_CONVERGED
     assert not solution.trace.diverged
+
+
+@pytest.mark.filterwarnings("ignore::jaxlsq.FitWarning")
+@pytest.mark.parametrize(("scale", "label"), [(2, "Diverged"), (1e-2, "Not converged")])
+def test_the_plot_of_an_unfinished_run_shows_the_loss_itself(scale, label):
+    A, step = scale * X, 0.5 * CRITICAL_STEP
+    ax = plot.convergence(lstsq(A, y, method=textbook(step)), ax=Figure().subplots())
+    (line,) = ax.lines
+    path = [np.array(START)]
+    for _ in line.get_ydata()[1:]:
+        path.append(path[-1] - step * 2 * A.T @ (A @ path[-1] - y))
+    assert len(path) > 3
+    np.testing.assert_allclose(line.get_ydata(), ((path @ A.T - y) ** 2).sum(1), rtol=1e-12)
+    assert (line.get_label(), ax.get_ylabel()) == (label, "Loss")
+
+
+@pytest.mark.filterwarnings("ignore::jaxlsq.FitWarning")
+def test_the_plot_of_a_large_batch_shows_its_one_unfinished_run():
+    scales = np.r_[np.ones(300), 2, np.nan]
+    solution = lstsq(scales[:, None, None] * X, y, method=textbook(0.5 * CRITICAL_STEP))
+    ax = plot.convergence(solution, ax=Figure().subplots())
+    assert ax.get_legend_handles_labels()[1] == ["Converged", "Diverged"]
+    assert ax.lines[0].get_ydata()[-1] == pytest.approx(((X @ COEF - y) ** 2).sum())
 
 
 @pytest.mark.parametrize("kind", [GradientDescent, ConjugateGradient])
