@@ -12,8 +12,11 @@ from ._results.fit import Fit
 from ._results.state import FORMAT, check_format
 
 try:
+    from sklearn import get_config
     from sklearn.base import BaseEstimator, MultiOutputMixin, RegressorMixin
+    from sklearn.metrics import get_scorer
     from sklearn.model_selection import BaseCrossValidator, GridSearchCV
+    from sklearn.utils.metadata_routing import MetadataRouter, MethodMapping, process_routing
     from sklearn.utils.validation import check_array, check_is_fitted, validate_data
 except ImportError as error:
     raise ImportError(
@@ -198,11 +201,23 @@ class RidgeCV(_Linear):
         self.store_cv_results = store_cv_results
         self.alpha_per_target = alpha_per_target
 
-    def fit(self, X: ArrayInput, y: ArrayInput, sample_weight: ArrayInput | None = None) -> Self:
+    def fit(
+        self, X: ArrayInput, y: ArrayInput, sample_weight: ArrayInput | None = None, **params: Any
+    ) -> Self:
+        """Under metadata routing, `params` go to `cv` and `scoring`, as `groups` does."""
+        if params:
+            if not _is_routing():
+                raise ValueError(
+                    f"RidgeCV.fit takes {', '.join(params)} only under "
+                    "sklearn.set_config(enable_metadata_routing=True)"
+                )
+            process_routing(self, "fit", **params)  # It refuses any that nothing asks for.
         X, y, options = self._read(X, y, sample_weight)
         alphas = _check_penalties("alphas", self.alphas)
         if self.cv is not None:
-            return self._search(X, y, options["weights"], alphas)
+            if sample_weight is not None:
+                params["sample_weight"] = options["weights"]
+            return self._search(X, y, alphas, params)
         if self.scoring is not None:
             raise ValueError(f"jaxlsq's RidgeCV supports scoring={self.scoring!r} only with cv")
         apart = bool(self.alpha_per_target) and y[0].size > 1
@@ -214,16 +229,46 @@ class RidgeCV(_Linear):
         self.best_score_ = score if apart else float(score.mean())
         return self._keep(path.fit, squeeze=True)
 
-    def _search(self, X: np.ndarray, y: np.ndarray, weights: Any, alphas: np.ndarray) -> Self:
+    def get_metadata_routing(self) -> MetadataRouter:
+        """What `fit` takes for itself, and what it hands on to `cv` and `scoring`."""
+        router = MetadataRouter(owner=type(self).__name__).add_self_request(self)
+        router.add(
+            splitter=self.cv, method_mapping=MethodMapping().add(caller="fit", callee="split")
+        )
+        if callable(self.scoring):
+            router.add(
+                scorer=self.scoring,
+                method_mapping=MethodMapping().add(caller="fit", callee="score"),
+            )
+        return router
+
+    def _search(
+        self, X: np.ndarray, y: np.ndarray, alphas: np.ndarray, params: dict[str, Any]
+    ) -> Self:
         if self.alpha_per_target:
             raise ValueError("alpha_per_target=True needs cv=None")
-        ridge = Ridge(fit_intercept=self.fit_intercept)
-        search = GridSearchCV(ridge, {"alpha": alphas}, cv=self.cv, scoring=self.scoring)
-        search.fit(X, y, **({} if weights is None else {"sample_weight": weights}))
+        ridge, scoring = Ridge(fit_intercept=self.fit_intercept), self.scoring
+        if _is_routing():
+            # The caller never holds these objects, so cannot make their requests.
+            ridge.set_fit_request(sample_weight=True).set_score_request(sample_weight=True)
+            scoring = _weighted_scorer(scoring) if isinstance(scoring, str) else scoring
+        search = GridSearchCV(ridge, {"alpha": alphas}, cv=self.cv, scoring=scoring)
+        search.fit(X, y, **params)
         best = search.best_estimator_
         self.coef_, self.intercept_ = best.coef_, best.intercept_
         self.alpha_, self.best_score_ = float(best.alpha), search.best_score_
         return self
+
+
+def _is_routing() -> bool:
+    return bool(get_config()["enable_metadata_routing"])
+
+
+def _weighted_scorer(name: str) -> Any:
+    """The scorer of this name, asking for `sample_weight` if its metric takes it."""
+    scorer = get_scorer(name)
+    takes_weights = "sample_weight" in scorer.get_metadata_routing().score.requests
+    return scorer.set_score_request(sample_weight=takes_weights)
 
 
 def _is_clean(X: Any, y: Any) -> bool:

@@ -5,8 +5,9 @@ import pickle
 import numpy as np
 import pandas as pd
 import pytest
-from sklearn import linear_model
-from sklearn.model_selection import GridSearchCV
+from sklearn import config_context, linear_model
+from sklearn.metrics import make_scorer, max_error, mean_absolute_error
+from sklearn.model_selection import GridSearchCV, GroupKFold, cross_validate
 from sklearn.pipeline import make_pipeline
 from sklearn.preprocessing import StandardScaler
 from sklearn.utils.estimator_checks import check_estimator
@@ -58,6 +59,53 @@ def test_grid_search_over_a_pipeline_on_a_frame():
     )
     np.testing.assert_allclose(*(s.cv_results_["mean_test_score"] for s in (ours, theirs)))
     assert list(ours.best_estimator_[-1].feature_names_in_) == list(frame)
+
+
+@pytest.fixture
+def routing():
+    with config_context(enable_metadata_routing=True):
+        yield
+
+
+@pytest.mark.parametrize(
+    ("name", "arguments"),
+    [*((name, {}) for name in NAMES), ("RidgeCV", {"cv": 3}), ("RidgeCV", {"cv": GroupKFold(2)})],
+)
+def test_weights_and_groups_are_routed_as_by_scikit_learn(name, arguments, routing):
+    params = {"sample_weight": WEIGHTS + 0.5}
+    if isinstance(arguments.get("cv"), GroupKFold):
+        params["groups"] = np.arange(30) % 5
+
+    def validate(module):
+        model = getattr(module, name)(**arguments).set_fit_request(sample_weight=True)
+        model.set_score_request(sample_weight=True)
+        pipeline = make_pipeline(StandardScaler().set_fit_request(sample_weight=False), model)
+        found = cross_validate(
+            pipeline, X, Y[:, 1], cv=2, params=params, error_score="raise", return_estimator=True
+        )
+        fitted = found["estimator"][0][-1]
+        return [*found["test_score"], *fitted.coef_, getattr(fitted, "best_score_", 0)]
+
+    expected = validate(linear_model)
+    np.testing.assert_allclose(validate(jaxlsq.sklearn), expected, rtol=1e-9, equal_nan=False)
+
+
+@pytest.mark.parametrize(
+    ("name", "metric", "weighted"),
+    [("neg_mean_absolute_error", mean_absolute_error, True), ("neg_max_error", max_error, False)],
+)
+def test_a_scorer_gets_the_weights_if_it_takes_them(name, metric, weighted, routing):
+    scorer = make_scorer(metric, greater_is_better=False).set_score_request(sample_weight=weighted)
+    expected = linear_model.RidgeCV(cv=3, scoring=scorer).fit(X, Y[:, 1], WEIGHTS).best_score_
+    for scoring in (name, scorer):
+        found = jaxlsq.sklearn.RidgeCV(cv=3, scoring=scoring).fit(X, Y[:, 1], WEIGHTS).best_score_
+        assert found == pytest.approx(expected, rel=1e-9)
+
+
+@pytest.mark.parametrize(("enabled", "error"), [(False, ValueError), (True, TypeError)])
+def test_metadata_that_nothing_takes_are_refused(enabled, error):
+    with config_context(enable_metadata_routing=enabled), pytest.raises(error, match="groups"):
+        jaxlsq.sklearn.RidgeCV().fit(X, Y, groups=WEIGHTS)
 
 
 @pytest.mark.parametrize(
