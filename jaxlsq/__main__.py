@@ -20,6 +20,7 @@ import numpy as np
 
 import jaxlsq
 
+from ._api.memory import _memory
 from ._methods.solve import METHODS
 
 DEFAULT_SHAPE = (50_000, 32, 3)
@@ -27,6 +28,8 @@ DEFAULT_SHAPE = (50_000, 32, 3)
 CHECKED_PROBLEMS = 200
 # Enough repeats for a steady median, and few enough that compiling remains the main wait.
 TIMING_SECONDS = 0.2
+# The batch is held by NumPy and by the device, and the methods make working copies of it.
+COPIES = 4
 
 
 class InputError(Exception):
@@ -41,10 +44,16 @@ def main(argv: Sequence[str] | None = None) -> int:
             X, y = _load(args.file, args.dtype)
         else:
             X, y = _random(args.shape, args.dtype or "float32")
+        with jax.enable_x64(np.finfo(X.dtype).bits == 64):
+            return _report(X, y, args.methods)
     except InputError as error:
-        parser.exit(2, f"{parser.prog}: error: {args.file}: {error}\n")
-    with jax.enable_x64(np.finfo(X.dtype).bits == 64):
-        return _report(X, y, args.methods)
+        reason = str(error)
+    except (MemoryError, jax.errors.JaxRuntimeError) as error:
+        if not isinstance(error, MemoryError) and "out of memory" not in str(error).lower():
+            raise
+        reason = "there is not enough memory; use fewer or smaller problems"
+    source = args.file or f"--shape {_spell(args.shape)}"
+    parser.exit(2, f"{parser.prog}: error: {source}: {reason}\n")
 
 
 def _parser() -> argparse.ArgumentParser:
@@ -87,9 +96,21 @@ def _spell(shape: Sequence[int]) -> str:
 
 def _random(shape: tuple[int, ...], dtype: str) -> tuple[np.ndarray, np.ndarray]:
     batch, n, p = shape
+    _check_size(batch, n, p, 1, np.dtype(dtype))
     normal = np.random.default_rng(0).standard_normal
     X, coef, noise = (normal(s, np.dtype(dtype)) for s in [shape, (batch, p, 1), (batch, n)])
     return X, (X @ coef)[..., 0] + noise / 10
+
+
+def _check_size(problems: int, n: int, p: int, targets: int, dtype: np.dtype) -> None:
+    """Refuse a batch that cannot be held: the system may end the process rather than say so."""
+    numbers = problems * (n * (p + targets) + p * targets)
+    memory = min(_memory(device=False), _memory(device=True))
+    if COPIES * numbers * dtype.itemsize > memory:
+        raise InputError(
+            f"fitting this takes more than the {memory / 1e9:.3g} GB of memory; "
+            "use fewer or smaller problems"
+        )
 
 
 def _load(path: str, dtype: str | None) -> tuple[np.ndarray, np.ndarray]:
@@ -106,12 +127,26 @@ def _load(path: str, dtype: str | None) -> tuple[np.ndarray, np.ndarray]:
         single = all(a.dtype.kind in "fc" and np.finfo(a.dtype).bits <= 32 for a in (X, y))
         dtype = "float32" if single else "float64"
     is_complex = np.iscomplexobj(X) or np.iscomplexobj(y)
-    X, y = (a.astype(np.result_type(dtype, 1j) if is_complex else dtype) for a in (X, y))
+    working = np.result_type(dtype, 1j) if is_complex else np.dtype(dtype)
+    X, y = _convert("X", X, working), _convert("y", y, working)
     try:
-        jax.eval_shape(jaxlsq.lstsq, X, y)
+        fits = jax.eval_shape(jaxlsq.lstsq, X, y).status.size
     except ValueError as error:
         raise InputError(error) from None
+    designs = math.prod(X.shape[:-2])
+    _check_size(designs, X.shape[-2], X.shape[-1], fits // designs, working)
     return X, y
+
+
+def _convert(name: str, array: np.ndarray, dtype: np.dtype) -> np.ndarray:
+    with np.errstate(all="ignore"):
+        converted = array.astype(dtype)
+    overflows = (np.isinf(converted) & np.isfinite(array)).any()
+    if overflows or (array.any() and not converted.any()):
+        raise InputError(
+            f"{name} is beyond the range of {dtype}; rescale it, or use a wider --dtype"
+        )
+    return converted
 
 
 def _member(archive: np.lib.npyio.NpzFile, name: str) -> np.ndarray:
@@ -213,19 +248,23 @@ class _Sample:
     def error(self, solution: jaxlsq.Solution) -> float:
         """Judged by fitted values, on which all minimisers agree whatever the rank."""
         coef = _double(np.asarray(solution.coef))
-        errors = [
-            np.linalg.norm(X @ coef[index] - self.fitted[index]) / (np.linalg.norm(_double(y)) or 1)
-            for index, (X, y) in self.problems.items()
-        ]
+        with np.errstate(all="ignore"):
+            errors = [
+                _length(X @ coef[index] - self.fitted[index]) / (_length(y) or 1)
+                for index, (X, y) in self.problems.items()
+            ]
         return float(np.max(errors)) if errors else math.nan
 
     def check_gradient(self) -> jaxlsq.GradientCheck | None:
-        """On one problem, at a random point: at the solution the gradient is zero."""
+        """On one problem, at a random point: at the solution the gradient is zero.
+
+        The columns and the target are brought to size 1, or their squares could leave the range.
+        """
         for X, y in self.problems.values():
             if not np.iscomplexobj(X) and X.any():
                 at = np.random.default_rng(0).standard_normal(X.shape[1], X.dtype)
-                target = y.reshape(len(y), -1)[:, 0]
-                return jaxlsq.check_gradient(jaxlsq.rss, jaxlsq.rss_gradient, at, X, target)
+                data = _unit_columns(X), _unit_columns(y.reshape(len(y), -1)[:, 0])
+                return jaxlsq.check_gradient(jaxlsq.rss, jaxlsq.rss_gradient, at, *data)
         return None
 
 
@@ -233,10 +272,19 @@ def _double(array: np.ndarray) -> np.ndarray:
     return array.astype(np.result_type(array, np.float64))
 
 
+def _length(array: np.ndarray) -> float:
+    """The Euclidean norm, without squares that could overflow or underflow."""
+    return np.hypot.reduce(np.abs(_double(array)), axis=None)
+
+
+def _unit_columns(array: np.ndarray) -> np.ndarray:
+    scale = np.abs(array).max(axis=0)
+    return array / np.where(scale > 0, scale, 1)
+
+
 def _fitted(X: np.ndarray, y: np.ndarray) -> np.ndarray:
     # Unscaled, a column in small units would be taken for a null direction.
-    scale = np.abs(X).max(axis=0)
-    X = _double(X) / np.where(scale > 0, scale, 1)
+    X = _unit_columns(_double(X))
     return X @ np.linalg.lstsq(X, _double(y))[0]
 
 

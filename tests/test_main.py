@@ -102,3 +102,55 @@ def test_unreadable_files_are_refused_with_the_cause(tmp_path, capsys):
 @pytest.mark.parametrize("shape", ["32x3", "0x32x3", "1e5x32x3", "10x32x-3"])
 def test_bad_shape_is_refused_with_an_example(capsys, shape):
     assert "such as 50000x32x3" in refusal(capsys, "--shape", shape)
+
+
+@pytest.mark.parametrize("shape", ["99999999x9999x999", f"1x{10**400}x1"], ids=["huge", "absurd"])
+def test_a_shape_beyond_memory_is_refused_in_one_line(capsys, shape):
+    (line,) = refusal(capsys, "--shape", shape).splitlines()
+    assert "GB of memory" in line
+
+
+def test_a_file_that_broadcasts_beyond_memory_is_refused_in_one_line(tmp_path, capsys):
+    X, y = np.ones((40_000, 1, 200, 1), "f4"), np.ones((1, 40_000, 200), "f4")
+    np.savez_compressed(tmp_path / "data.npz", X=X, y=y)
+    (line,) = refusal(capsys, tmp_path / "data.npz").splitlines()
+    assert "GB of memory" in line
+
+
+def test_running_out_of_memory_is_reported_in_one_line(monkeypatch, capsys):
+    def exhausted(*_):
+        raise MemoryError
+
+    monkeypatch.setattr("jaxlsq.__main__._compile", exhausted)
+    (line,) = refusal(capsys, "--shape", "6x16x3").splitlines()
+    assert "not enough memory" in line
+
+
+@pytest.mark.parametrize("scale", [1e-60, 1e60])
+def test_a_dtype_that_cannot_hold_the_file_is_refused(tmp_path, capsys, scale):
+    np.savez(tmp_path / "data.npz", X=np.full((4, 2), scale), y=np.ones(4))
+    reason = refusal(capsys, tmp_path / "data.npz", "--dtype", "float32")
+    assert "X is beyond the range of float32" in reason
+
+
+@pytest.mark.filterwarnings("error")
+@pytest.mark.parametrize(
+    ("dtype", "x_scale", "y_scale"),
+    [
+        ("f4", 1e-25, 1e-25),
+        ("f4", 1e25, 1e25),
+        ("f4", 1e-15, 1e15),
+        ("f8", 1e200, 1e200),
+        ("f8", 1e-200, 1e-200),
+    ],
+)
+def test_units_change_nothing(tmp_path, capsys, dtype, x_scale, y_scale):
+    rng = np.random.default_rng(0)
+    X, y = x_scale * rng.standard_normal(SHAPE), y_scale * rng.standard_normal(SHAPE[:2])
+    np.savez(tmp_path / "data.npz", X=X.astype(dtype), y=y.astype(dtype))
+    assert main([str(tmp_path / "data.npz"), "--methods", "qr"]) == 0
+    out = capsys.readouterr().out
+    *_, error, status = table(out)["qr"]
+    assert 0 < error < 1000 * np.finfo(dtype).eps
+    assert status == "6 OK"
+    assert "passed" in out
