@@ -28,9 +28,9 @@ def lapack(X, y, weights=1.0, ridge=0.0):
 
 
 def assert_close(actual, expected, method="auto"):
-    """Agreement in norm, within what `method` promises on a well-conditioned problem."""
+    """Agreement in norm, within what `method` should reach on a well-conditioned problem."""
     eps = np.finfo(actual.dtype).eps
-    share = 1000 * eps if method in ("auto", "precise") else np.sqrt(eps)
+    share = np.sqrt(eps) if method in ITERATIVE else 1000 * eps
     assert actual.shape == np.shape(expected)
     error = np.linalg.norm(np.asarray(actual) - expected, axis=-1)
     np.testing.assert_array_less(error, share * np.linalg.norm(expected, axis=-1))

@@ -6,7 +6,7 @@ import pytest
 import scipy.io
 
 from benchmarks.accuracy import nist
-from jaxlsq import Status, fit, lstsq
+from jaxlsq import FitWarning, Status, fit, lstsq
 from tests.planted import ITERATIVE
 
 # The norms of the residual and of the solution, from LAPACK.
@@ -58,18 +58,22 @@ def test_nist_goodness_of_fit(reference, name):
     np.testing.assert_allclose(f.rss, data.rss, rtol=share, atol=1e-15 * data.y @ data.y)
 
 
-@pytest.mark.filterwarnings("ignore::jaxlsq.FitWarning")
 @pytest.mark.parametrize("method", ITERATIVE)
-@pytest.mark.parametrize("name", ["Longley", "Filip"])
-def test_iterations_never_claim_false_convergence(reference, name, method):
-    data = nist.load(reference, name)
+def test_iterations_solve_longley(reference, method):
+    data = nist.load(reference, "Longley")
     params, status = by_fit(data, method)
-    if status == Status.OK:
-        lengths, certified = data.features.std(0), data.params[1:]
-        error = np.linalg.norm(lengths * (params[1:] - certified))
-        assert error <= np.sqrt(np.finfo(float).eps) * np.linalg.norm(lengths * certified)
-    else:
-        assert status in (Status.NOT_CONVERGED, Status.ILL_CONDITIONED)
+    assert status == Status.OK
+    lengths, certified = data.features.std(0), data.params[1:]
+    error = np.linalg.norm(lengths * (params[1:] - certified))
+    assert error <= np.sqrt(np.finfo(float).eps) * np.linalg.norm(lengths * certified)
+
+
+@pytest.mark.parametrize("method", ITERATIVE)
+def test_iterations_admit_that_filip_is_beyond_them(reference, method):
+    """Its condition number is 4e9, so rounding alone exceeds their tolerance of √eps."""
+    with pytest.warns(FitWarning):
+        _, status = by_fit(nist.load(reference, "Filip"), method)
+    assert status in (Status.NOT_CONVERGED, Status.ILL_CONDITIONED)
 
 
 @pytest.mark.parametrize("method", ["auto", "qr", "cg"])

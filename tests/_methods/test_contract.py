@@ -1,10 +1,13 @@
 """Every method, in both precisions, against planted answers and LAPACK, however it is called."""
 
+import itertools
+
 import chex
 import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
+import scipy.linalg
 from absl.testing import parameterized
 
 import jaxlsq
@@ -33,8 +36,8 @@ class TestVariants(chex.TestCase):
         else:
             assert (rank == P).all()
             ratio = cond / np.linalg.cond(X / np.linalg.norm(X, axis=1, keepdims=True))
-            assert (ratio > 1 / P).all()
-            assert (ratio < P).all()
+            assert (ratio > P**-0.5).all()
+            assert (ratio < P**0.5).all()
 
 
 @every_method
@@ -91,7 +94,12 @@ def test_bad_problems_leave_their_neighbours_alone(method, dtype):
     assert len(caught) == 1
     assert f.status[:6].tolist() == 5 * [Status.INVALID_DATA] + [Status.TOO_FEW_ROWS]
     assert np.isnan(f.params[:6]).all()
-    assert f.status[6] != Status.OK or method in ITERATIVE
+    if method == "cholesky":
+        assert f.status[6] == Status.ILL_CONDITIONED
+    else:
+        assert f.status[6] == Status.RANK_DEFICIENT
+        params = lapack(X[6], y[6], weights[6])
+        assert_close(f.predict(X)[6], params[0] + X[6] @ params[1:], method)
     assert (f.status[7:] == Status.OK).all()
     assert_close(f.params[7:], expected[7:], method)
 
@@ -137,3 +145,81 @@ def test_only_the_block_of_a_flagged_target_goes_through_qr(call):
     np.testing.assert_array_equal(solution.rung == 3, [[False] * 47, np.arange(47) >= 16])
     expected = np.linalg.pinv(X.astype(float)) @ Y[..., :46]
     np.testing.assert_allclose(solution.coef[..., :46], expected, atol=1e-5)
+
+
+SIZES = (0, 1, 2, 3, 5, 10, 50)
+
+
+@pytest.mark.filterwarnings("ignore::jaxlsq.FitWarning")
+@pytest.mark.parametrize("method", ["auto", "qr", "pinv", "precise"])
+@pytest.mark.parametrize("intercept", [False, True])
+@both_dtypes
+def test_every_small_size_gives_the_least_norm(method, intercept, dtype):
+    rng, eps = np.random.default_rng(0), np.finfo(dtype).eps
+    for n, p in itertools.product(SIZES, SIZES if intercept else SIZES[1:]):
+        X, y = rng.normal(size=(n, p)).astype(dtype), rng.normal(size=n).astype(dtype)
+        f = jaxlsq.fit(X, y, method=method) if intercept else jaxlsq.lstsq(X, y, method=method)
+        assert f.coef.shape == (p,)
+        if n == 0:
+            # Any coefficients fit no rows, but no rows have a mean.
+            assert f.status == (Status.TOO_FEW_ROWS if intercept else Status.RANK_DEFICIENT)
+            np.testing.assert_array_equal(f.coef, np.nan if intercept else 0)
+            continue
+        A, b, rank = X.astype(float), y.astype(float), min(n - intercept, p)
+        means = intercept * A.mean(0), intercept * b.mean()
+        coef, _, _, s = np.linalg.lstsq(A - means[0], b - means[1], 1e-10)
+        assert f.rank == rank + intercept, (n, p)
+        assert f.status == (Status.OK if rank == p else Status.RANK_DEFICIENT), (n, p)
+        kappa = s[0] / s[rank - 1] if rank else 1
+        allowed = eps * (1000 + 10 * kappa) * np.linalg.norm(coef)
+        assert np.linalg.norm(f.coef - coef) <= allowed, (n, p)
+        if intercept:
+            assert abs(f.intercept + means[0] @ f.coef - means[1]) <= allowed + 10 * eps, (n, p)
+
+
+@pytest.mark.parametrize("count", SIZES)
+def test_every_small_batch_and_number_of_targets(count):
+    X, y, coef = planted((count, N, P))
+    assert_close(jaxlsq.lstsq(X, y).coef, coef)
+    assert_close(jaxlsq.fit(X, y).coef, coef)
+    if count:
+        assert_close(jaxlsq.fit(X[0], X[0] @ coef.T).coef.T, coef)
+
+
+def in_chunks(X, y, **options):
+    return jaxlsq.fit_stream([(X[:5], y[:5]), (X[5:], y[5:])], **options)
+
+
+WITH_RCOND = {
+    "fit": jaxlsq.fit,
+    "ols": lambda X, y, **k: jaxlsq.ols("y ~ a + b", {"a": X[:, 0], "b": X[:, 1], "y": y}, **k),
+    "groups": lambda X, y, **k: jaxlsq.fit_groups(X, y, ["all"] * N, **k)["all"],
+    "window": lambda X, y, **k: jaxlsq.fit_rolling(X, y, N, **k)[-1],
+    "expanding": lambda X, y, **k: jaxlsq.fit_rolling(X, y, min_obs=N, **k)[-1],
+    "stream": in_chunks,
+    "ridge_cv": lambda X, y, **k: jaxlsq.ridge_cv(X, y, [0.0], **k).fit,
+    "robust": jaxlsq.fit_robust,
+}
+
+
+@pytest.mark.filterwarnings("ignore::jaxlsq.FitWarning")
+@pytest.mark.parametrize("gap", [1e-6, 0.1])
+@pytest.mark.parametrize("name", WITH_RCOND)
+def test_rcond_moves_the_rank_wherever_it_is_taken(name, gap):
+    """The singular values of u ± gap·v are as 1 to gap. Residuals of one size are no outliers."""
+    u, v, noise = scipy.linalg.hadamard(N)[1:4].astype(float)
+    X, y = np.c_[u + gap * v, u - gap * v], 5 + 4 * u + 2 * gap * v + gap * noise / 10
+    for rcond, rank, params in [(gap / 2, 3, [5, 3, 1]), (2 * gap, 2, [5, 2, 2])]:
+        f = WITH_RCOND[name](X, y, rcond=rcond)
+        assert (f.rank, f.status) == (rank, Status.OK if rank == 3 else Status.RANK_DEFICIENT)
+        np.testing.assert_allclose(f.params, params, rtol=1e-8)
+
+
+def test_a_float32_stream_keeps_its_dtype_and_its_digits():
+    X, y, _ = planted((2000, P), "float32")
+    X, y = X + 1000, y + 50
+    f = jaxlsq.fit_stream(zip(np.split(X, 100), np.split(y, 100), strict=True))
+    assert f.params.dtype == f.stderr.dtype == "float32"
+    expected = lapack(X, y)
+    assert_close(f.params, expected)
+    assert_close(f.coef, expected[1:])

@@ -13,7 +13,7 @@ from benchmarks import meters
 from jaxlsq import FitWarning, Status, fit_groups
 from jaxlsq._sources.runs import buckets
 from tests.placement import compile_tiles
-from tests.planted import lapack
+from tests.planted import assert_close, lapack
 
 close = np.testing.assert_allclose
 SIZES = [700, 40, 25, 12, 7]
@@ -44,6 +44,20 @@ def test_groups_equal_separate_fits_with_their_statistics():
         close(f.predict_interval(X, kind="confidence", groups=f.keys[groups])[own], limits, 1e-8)
     predicted = f.predict(X[:3], groups=["b", "never seen", None])
     close(predicted, [f["b"].predict(X[:1])[0], np.nan, np.nan])
+
+
+@pytest.mark.parametrize("array", [np.asarray, jnp.asarray])
+def test_float32_groups_keep_their_dtype_and_their_digits(array):
+    X, y, groups, w = table()
+    X, y, w = (a.astype("float32") for a in (X + 1000, y, w))
+    f = fit_groups(array(X), array(y), groups, weights=array(w))
+    assert f.params.dtype == f.stderr.dtype == "float32"
+    for g in range(len(SIZES)):
+        own = groups == g
+        alone = sm.WLS(*map(np.float64, (y[own], sm.add_constant(X[own]), w[own]))).fit()
+        assert_close(f.params[g], alone.params)
+        assert_close(f.coef[g], alone.params[1:])
+        close(f.stderr[g], alone.bse, rtol=np.finfo("float32").eps ** 0.5)
 
 
 def test_clusters_count_within_each_group():
@@ -136,8 +150,13 @@ def test_traced_groups_have_the_values_and_gradients_of_separate_fits(x64):
         close(f.params[g], params, rtol=1e-8)
         close(y[own] - fitted[own], residual, atol=1e-8)
         close(by_y[own], direction[g] @ solver, atol=tolerance)
-        if g:  # Through Gram sums, a derivative in the weights is good to κ²·eps only.
-            close(by_w[own], direction[g] @ solver * residual / w[own], atol=tolerance)
+        # Through Gram sums, a derivative in the weights is good to κ²·eps.
+        kappa = np.linalg.norm(root[:, None] * (X[own] - mean), 2) * np.linalg.norm(
+            slopes / root, 2
+        )
+        expected = direction[g] @ solver * residual / w[own]
+        through_sums = kappa**2 * np.finfo(float).eps * np.abs(expected).max()
+        close(by_w[own], expected, atol=max(tolerance, through_sums))
 
 
 def test_produc_by_state_matches_r(reference):

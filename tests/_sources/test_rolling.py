@@ -12,6 +12,7 @@ import statsmodels.api as sm
 import jaxlsq
 from jaxlsq import FitWarning, Status, fit_rolling
 from jaxlsq._kernels import sizes
+from tests.planted import assert_close
 
 close = np.testing.assert_allclose
 pytestmark = pytest.mark.filterwarnings("error::jaxlsq.FitWarning")
@@ -99,6 +100,20 @@ def test_no_entry_depends_on_a_later_row():
     x[163:], y[163:] = x[163:] * 1e6, y[163:] + 1e3
     after = fit_rolling(x, y, 40, weights=w, min_obs=4)
     np.testing.assert_array_equal(before.params[:163], after.params[:163])
+    close(after.params[:163], separately(x, y, (AGE < 40) * w, 4)[0][:163, :2], rtol=1e-9)
+    assert np.isfinite(after.params[4:]).all()
+
+
+@pytest.mark.parametrize("kind", ["rows", "expanding", "span", "groups"])
+def test_float32_windows_keep_their_dtype_and_their_digits(kind):
+    (x, y, w), (options, W) = np.float32(series()), WINDOWS[kind]
+    f = fit_rolling(x, y, weights=w, min_obs=4, **options)
+    assert f.params.dtype == f.stderr.dtype == "float32"
+    expected, nobs = separately(x.astype(float), y.astype(float), W * w.astype(float), 4)
+    fitted, share = nobs >= 4, 1000 * np.finfo("float32").eps
+    close(f.coef[fitted, 0], expected[fitted, 1], rtol=share, equal_nan=False)
+    close(f.stderr[fitted, 1], expected[fitted, 2], rtol=share, equal_nan=False)
+    assert_close(f.params[fitted], expected[fitted, :2])
 
 
 def test_bad_rows_spoil_only_the_windows_that_hold_them():

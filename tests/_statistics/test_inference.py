@@ -1,5 +1,6 @@
 """Standard errors, tests and intervals against statsmodels and the definitions."""
 
+import functools
 import pickle
 
 import jax
@@ -7,10 +8,13 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 import statsmodels.api as sm
-from numpy.testing import assert_allclose, assert_array_equal
 from scipy import stats
 
 from jaxlsq import HAC, Cluster, FitWarning, fit
+
+# NaN must not pass for a number, even if both sides have it.
+assert_allclose = functools.partial(np.testing.assert_allclose, equal_nan=False)
+assert_equal = functools.partial(assert_allclose, rtol=0, strict=True)
 
 N = 30
 RNG = np.random.default_rng(0)
@@ -116,11 +120,11 @@ def test_each_problem_and_target_has_its_own_rows_and_clusters():
         assert_allclose(f.pvalues[i, :, k], expected.pvalues, 1e-9)
         assert_allclose(joint[i, k], expected.f_test(np.eye(4)[[1, 3]]).pvalue, 1e-9)
         assert_allclose(limits[i, :, k], intervals(expected, X, np.inf))
-    assert_array_equal(f[:, 1].stderr, f.stderr[..., 1])
-    assert_array_equal(f[[1, 0]][0].params, f.params[1])
-    assert_array_equal(f[..., ::-1].covariance, f.covariance[:, ::-1])
+    assert_equal(f[:, 1].stderr, f.stderr[..., 1])
+    assert_equal(f[[1, 0]][0].params, f.params[1])
+    assert_equal(f[..., ::-1].covariance, f.covariance[:, ::-1])
     assert [part.coef.shape for part in f] == [(3, 2)] * 2
-    assert_array_equal(pickle.loads(pickle.dumps(f)).stderr, f.stderr)
+    assert_equal(pickle.loads(pickle.dumps(f)).stderr, f.stderr)
     for index in (2, (0, 0, 0), 0.5):
         with pytest.raises(IndexError):
             f[index]
@@ -130,6 +134,7 @@ def test_each_problem_and_target_has_its_own_rows_and_clusters():
 def test_offsets_and_units_change_nothing(cov):
     grid = np.round(X * 64)
     plain = fit(grid, y, weights=W, cov=cov)
+    assert_same(plain, statsmodels(grid, y, W, **COVS[cov][1]))
     moved = fit(grid + np.array([1.7e9, 0, 0]), y, weights=W, cov=cov)
     assert_allclose(moved.stderr[1:], plain.stderr[1:], 1e-12)
     assert_allclose(moved.fvalue, plain.fvalue, 1e-11)
@@ -146,7 +151,7 @@ def test_what_collinear_columns_leave_identified_keeps_its_statistics():
     with pytest.warns(FitWarning):
         f = fit(twice, y, weights=W)
     expected = statsmodels(X[:, :2], y, W)
-    assert_allclose(f.pvalues, [*expected.pvalues[:2], np.nan, np.nan], 1e-9)
+    assert_allclose(f.pvalues, [*expected.pvalues[:2], np.nan, np.nan], 1e-9, equal_nan=True)
     assert_allclose([f.fvalue, f.aic], [expected.fvalue, expected.aic], 1e-9)
     assert np.isnan(f.test("x1").pvalue)
     for hypothesis in ([0, 0, 1, 3], ["x1", "x2"]):
@@ -155,7 +160,12 @@ def test_what_collinear_columns_leave_identified_keeps_its_statistics():
         assert_allclose(test.pvalue, expected.pvalues[2], 1e-9)
     assert_allclose(f.test(["x0", "x1", "x2"]).statistic, expected.fvalue, 1e-9)
     limits = f.predict_interval(np.array([[1, 2, 6], [1, 2, 5]]), kind="confidence")
-    assert_allclose(limits, [expected.get_prediction([1, 1, 2]).conf_int()[0], [np.nan] * 2], 1e-9)
+    assert_allclose(
+        limits,
+        [expected.get_prediction([1, 1, 2]).conf_int()[0], [np.nan] * 2],
+        1e-9,
+        equal_nan=True,
+    )
     assert "do not determine x1, x2" in " ".join(str(f.summary()).split())
 
 
@@ -195,8 +205,8 @@ def test_zero_weight_is_not_a_row_and_two_points_leave_no_error():
     x, target = np.arange(4.0), np.array([[1, 3, 2, 9], [1, 3, 2, np.nan], [1, 4, 0, 0]])
     f = fit(x[None, :, None], target, weights=[[1, 1, 1, 0], [1, 1, 1, 0], [1, 1, 0, 0]])
     assert_allclose(f.params, [[1.5, 0.5], [1.5, 0.5], [1, 3]])
-    assert_array_equal(f.nobs, [3, 3, 2])
-    assert_allclose(f.stderr[:, 1], [0.75**0.5, 0.75**0.5, np.nan])
+    assert f.nobs.tolist() == [3, 3, 2]
+    assert_allclose(f.stderr[:, 1], [0.75**0.5, 0.75**0.5, np.nan], equal_nan=True)
     assert np.isnan([*f.pvalues[2], f.fvalue[2], f.adjusted_r2[2], f.aic[2]]).all()
 
 
@@ -234,7 +244,7 @@ def test_statistics_under_jit_vmap_and_grad(x64):
         return jnp.nansum(values), values
 
     gradient, values = jax.jit(jax.grad(total, has_aux=True))(X)
-    assert_allclose(values, [*expected(X), [np.nan] * 4], 1e-9)
+    assert_allclose(values, [*expected(X), [np.nan] * 4], 1e-9, equal_nan=True)
     step = 1e-6 * np.random.default_rng(2).normal(size=X.shape)
     change = (expected(X + step) - expected(X - step)).sum() / 2
     assert_allclose((gradient * step).sum(), change, 1e-6)
