@@ -32,8 +32,7 @@ class GradientCheck:
     """The index of the entry with the largest `error`."""
     against: str
     """The reference from which that entry is furthest."""
-    kink: np.ndarray | np.bool_ = np.False_
-    """For each entry, whether the gradient jumps at the point. Any value between is then right."""
+    _kink: np.ndarray | None = None
     directions: int = 0
     """How many random directions were used; 0 if each entry was moved by itself."""
     slopes: tuple[float, float] | None = None
@@ -54,10 +53,15 @@ class GradientCheck:
             stationary=found.stationary.reshape(batch)[()],
             worst=tuple(worst),
             against=REFERENCES[which],
-            kink=found.kink.reshape(given.shape),
+            _kink=found.kink.reshape(given.shape),
             directions=found.directions,
             slopes=(ours, theirs) if found.directions and which else None,
         )
+
+    @property
+    def kink(self) -> np.ndarray:
+        """For each entry, whether the gradient jumps here. Any value in between is then right."""
+        return np.zeros(self.given.shape, bool) if self._kink is None else self._kink
 
     @property
     def ok(self) -> bool:
@@ -71,7 +75,7 @@ class GradientCheck:
         if self.ok or self.error[self.worst] > 1:
             text = f"{'passed' if self.ok else 'FAILED'}. {self._describe_worst()}"
         else:
-            kinked = self.kink.any() and np.asarray(self.kink)[self.stationary].any()
+            kinked = self.kink[self.stationary].any()
             text = (
                 f"inconclusive. {self.stationary.sum()} of {self.stationary.size} points are "
                 f"{'on a kink or ' if kinked else ''}stationary, where a wrong factor cannot be "
