@@ -234,6 +234,13 @@ def test_the_iterations_do_not_fit_the_rounding_between_two_thermometers(method)
     np.testing.assert_allclose(f.predict(X), line(celsius), rtol=0, atol=1e-9)
 
 
+@pytest.mark.parametrize("method", ITERATIVE)
+def test_the_iterations_fit_a_repeated_timestamp(method):
+    f = fit(columns(1000 * t, 1000 * t, b), 3 * x + 2 * b + [1, -3, 3, -1], method=method)
+    assert f.status == DEFICIENT
+    np.testing.assert_allclose([f.coef[:2].sum(), f.coef[2], f.rss], [5e-5, 2, 20], rtol=1e-9)
+
+
 def test_a_column_of_ones_earns_advice():
     with pytest.warns(FitWarning, match="intercept=False"):
         fit(columns(1, a), [2, 4, 5, 9])

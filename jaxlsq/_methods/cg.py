@@ -54,7 +54,7 @@ def _solve(source: Dense, *, method: ConjugateGradient) -> Solved:
     operator, zero = Operator.of(data.A, data.penalty), xp.zeros_like(data.scale[..., None, :])
     steps = default_steps(source.features)
     max_steps = steps if method.max_steps is None else method.max_steps
-    spectrum = probe(operator, data.coarseness, max(steps, max_steps))
+    spectrum = probe(operator, zero, max(steps, max_steps))
     tolerance = Tolerance.of(method.tol, source.features, source.spec.eps)
 
     def misfit(state: Iterate) -> Array:
@@ -62,7 +62,7 @@ def _solve(source: Dense, *, method: ConjugateGradient) -> Solved:
 
     def done(state: Iterate) -> Array:
         goal = tolerance.aim * unguarded_length(state.z) / spectrum.inverse
-        return state.gradient <= goal + tolerance.noise * spectrum.blur * misfit(state)
+        return state.gradient <= goal + tolerance.noise * misfit(state)
 
     end = conjugate_gradients(operator, data.b, zero, done, max_steps)
     status = tolerance.status(spectrum, end.gradient, unguarded_length(end.z), misfit(end))

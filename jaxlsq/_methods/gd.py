@@ -114,7 +114,7 @@ class GradientDescent:
         space = _Coordinates.of(source, scaling, data, self.scale)
         operator, b = Operator.of(space.A, space.penalty), space.b
         zero = jnp.zeros_like(space.scale[..., None, :])
-        spectrum = probe(operator, space.coarseness, default_steps(zero.shape[-1]))
+        spectrum = probe(operator, zero, default_steps(zero.shape[-1]))
         tolerance = Tolerance.of(self.tol, source.features, spec.eps)
         rate = self._rate(operator, space.metric[..., None, :])
 
@@ -135,8 +135,7 @@ class GradientDescent:
             return unguarded_length(z[..., spec.intercept :])
 
         def review(state: _State) -> _State:
-            terms = unguarded_length(state.z) + spectrum.blur * jnp.sqrt(state.loss)
-            floor = tolerance.noise * terms / 2
+            floor = tolerance.noise * (unguarded_length(state.z) + jnp.sqrt(state.loss)) / 2
             goal = tolerance.aim * size(state.z) / spectrum.inverse + floor
             going = (unguarded_length(state.gradient) / 2 > goal) & (
                 state.loss <= DIVERGENCE * ceiling
@@ -227,7 +226,6 @@ class _Coordinates(NamedTuple):
     b: Array  # [..., k, n]
     penalty: Array  # [..., params]
     scale: Array  # [..., params]
-    coarseness: Array  # [..., params]
     metric: Array  # [..., params]
     mean: Array | None  # [..., p]: what was taken from the columns
     y_mean: Array | None  # [..., k]: and from the targets
@@ -242,16 +240,16 @@ class _Coordinates(NamedTuple):
         elif spec.intercept:
             data = Standardised.of(source.rows, spec, scaling._replace(origin=None))
             mean, y_mean = jnp.zeros_like(data.scale), jnp.zeros_like(data.b[..., 0])
-        A, penalty, scale, coarseness = data.A, data.penalty, data.scale, data.coarseness
+        A, penalty, scale = data.A, data.penalty, data.scale
         if spec.intercept:
             unit = nonzero(unguarded_length(data.sqrt_w))[..., None]
             A = _prepend((data.sqrt_w / unit)[..., None], A)
             penalty, scale = _prepend(0 * unit, penalty), _prepend(unit, scale)
-            coarseness = _prepend(jnp.ones_like(unit), coarseness)
             power = _prepend(0 * power[..., :1], power)
         metric = times_power_of_two(scale, power + scaling.w[..., None])
-        metric = jnp.ones_like(scale) if scaled else metric
-        return cls(A, data.b, penalty, scale, coarseness, metric, mean, y_mean)
+        return cls(
+            A, data.b, penalty, scale, jnp.ones_like(scale) if scaled else metric, mean, y_mean
+        )
 
     def params(self, z: Array) -> tuple[Array | None, Array]:
         """The intercept and coefficients at `z`, still scaled."""

@@ -111,34 +111,25 @@ class Spectrum(NamedTuple):
     inverse: Array  # bounds the reciprocal of the least eigenvalue that is not zero
     singular: Array
     complete: Array  # whether the search finished
-    blur: Array  # how many times its own rounding a gradient can be, and mean nothing
 
 
-def probe(operator: Operator, coarseness: Array, max_steps: int) -> Spectrum:
-    """Find how far a gradient of `operator` can understate the error.
-
-    `coarseness` `[..., p]` is that of the operator's columns, as in `Standardised`.
-    """
-    xp, coarseness = namespace(coarseness), coarseness[..., None, :]
-    target, eps = random_vector(coarseness), float(np.finfo(coarseness.dtype).eps)
+def probe(operator: Operator, like: Array, max_steps: int, skip: Array | bool = False) -> Spectrum:
+    """Find how far a gradient of `operator` can understate the error, except where `skip`."""
+    target, eps = random_vector(like), float(np.finfo(like.dtype).eps)
     size = unguarded_length(target)
 
     def done(state: Iterate) -> Array:
         error = target - state.z
         misfit = dot(state.residual, state.residual) + dot(operator.penalty * error, error)
         # An error that the operator cannot see lies in its null space.
-        reach = xp.maximum(size, unguarded_length(coarseness * error))
-        unseen = misfit <= (DEFAULT_RCOND_IN_EPS * eps * reach) ** 2
-        return (unguarded_length(error) <= eps**0.5 * size) | unseen
+        unseen = misfit <= (DEFAULT_RCOND_IN_EPS * eps * size) ** 2
+        return (unguarded_length(error) <= eps**0.5 * size) | unseen | skip
 
     end = conjugate_gradients(
         operator, operator.forward(target), operator.penalty * target, done, max_steps
     )
-    left = unguarded_length(target - end.z)
-    singular = left > 4 * eps**0.5 * size
-    # Along a null direction the gradient is the rounding of the input, and must not be followed.
-    blur = xp.where(singular, unguarded_length(coarseness * (target - end.z)) / nonzero(left), 1)
-    return Spectrum(xp.maximum(end.inverse_trace, 1), singular, done(end), blur)
+    singular = unguarded_length(target - end.z) > 4 * eps**0.5 * size
+    return Spectrum(namespace(like).maximum(end.inverse_trace, 1), singular, done(end))
 
 
 class Tolerance(NamedTuple):
@@ -153,15 +144,18 @@ class Tolerance(NamedTuple):
         noise = (GRADIENT_NOISE + p**0.5) * eps
         return cls(eps**0.75, eps**0.5, noise) if tol is None else cls(tol, tol, noise)
 
+    def is_out_of_reach(self, spectrum: Spectrum) -> Array:
+        """The residual's own rounding is magnified by κ, whatever the gradient says."""
+        inverse = spectrum.inverse
+        floor = np.finfo(inverse.dtype).eps * namespace(inverse).sqrt(inverse)
+        return GRADIENT_NOISE * floor > max(self.accept, self.noise**0.5)
+
     def status(self, spectrum: Spectrum, gradient: Array, z: Array, residual: Array) -> Array:
         """The verdict on an iterate, from the lengths of three of its vectors."""
-        noise = self.noise * spectrum.blur * residual
-        converged = gradient <= self.accept * z / spectrum.inverse + noise
-        # The residual's own rounding is magnified by κ, whatever the gradient says.
-        floor = np.finfo(z.dtype).eps * namespace(z).sqrt(spectrum.inverse)
+        converged = gradient <= self.accept * z / spectrum.inverse + self.noise * residual
         return status_where(
             (spectrum.singular, Status.RANK_DEFICIENT),
-            (GRADIENT_NOISE * floor > max(self.accept, self.noise**0.5), Status.ILL_CONDITIONED),
+            (self.is_out_of_reach(spectrum), Status.ILL_CONDITIONED),
             (~(converged & spectrum.complete), Status.NOT_CONVERGED),
         )
 
@@ -173,7 +167,6 @@ class Standardised(NamedTuple):
     b: Array  # [..., k, n]
     penalty: Array  # [..., p]
     scale: Array  # [..., p]: what the columns were divided by
-    coarseness: Array  # [..., p]: how much centring has magnified their rounding; at least 1
     sqrt_w: Array  # [..., n]
     centre: Centre | None
     y_mean: Array | None  # [..., k]
@@ -192,13 +185,14 @@ class Standardised(NamedTuple):
         ridge = scaling.penalty(spec)
         ridge = xp.zeros_like(A[..., 0, :]) if ridge is None else ridge
         lengths = xp.sqrt(xp.square(A).sum(-2) + ridge)
-        rank_scale = column_scale(lengths, mean)
+        scale = column_scale(lengths, mean)
         # Scaling up a column that holds only rounding would pass it off as signal.
-        real = lengths > DEFAULT_RCOND_IN_EPS * spec.eps * rank_scale
-        scale = xp.where(real, lengths, rank_scale)
-        A = xp.where(real[..., None, :], A / scale[..., None, :], 0)
+        real = lengths > DEFAULT_RCOND_IN_EPS * spec.eps * scale
+        A = xp.where(real[..., None, :], A, 0)
+        if mean is not None:
+            scale = _unit_where_safe(A, ridge, xp.where(real, lengths, scale), scale)
         return cls(
-            A, b, ridge / xp.square(scale), scale, rank_scale / scale, sqrt_w, centre, y_mean
+            A / scale[..., None, :], b, ridge / xp.square(scale), scale, sqrt_w, centre, y_mean
         )
 
     def at_means(self, coef: Array) -> Array:
@@ -228,6 +222,21 @@ class Standardised(NamedTuple):
             factor, coef, intercept, y_mean, residual, total, status=status, rung=0, trace=trace
         )
         return scaling.unscale(solved)
+
+
+def _unit_where_safe(A: Array, ridge: Array, lengths: Array, rank_scale: Array) -> Array:
+    """What to divide centred columns by: their `lengths`, so that an offset changes nothing.
+
+    But centring magnifies the rounding of the input, which can hide that columns are dependent. At
+    unit length they would be hopelessly ill-conditioned. Such a design gets `rank_scale`, under
+    which that direction is null, as it is for the direct methods.
+    """
+    xp, p = namespace(A), A.shape[-1]
+    operator = Operator.of(A / lengths[..., None, :], ridge / xp.square(lengths))
+    is_same = (rank_scale == lengths).all(-1)[..., None]
+    spectrum = probe(operator, lengths[..., None, :], default_steps(p), skip=is_same)
+    tolerance = Tolerance.of(None, p, float(np.finfo(A.dtype).eps))
+    return xp.where(tolerance.is_out_of_reach(spectrum) | ~spectrum.complete, rank_scale, lengths)
 
 
 def check_options(tol: float | None, max_steps: int | None) -> None:
