@@ -57,7 +57,9 @@ class GradientDescent:
         tol: The relative error of the scaled coefficients to reach. By default it works towards
             eps^¾ and accepts √eps.
         max_steps: The most steps to take.
-        step: A fixed step: `params -= step * gradient`. By default, the largest safe one.
+        step: A fixed step: `params -= step * gradient`. The gradient is that of the sum of squares,
+            not of their mean, so divide a learning rate meant for the mean by the number of rows.
+            By default, the largest safe step.
         momentum: Nesterov's, restarted whenever it points uphill.
         scale: Descend on centred columns of unit length, and not on the columns as given.
         start: The first iterate: a number, or one for each parameter, any intercept first. By

@@ -113,8 +113,8 @@ class Spectrum(NamedTuple):
     complete: Array  # whether the search finished
 
 
-def probe(operator: Operator, like: Array, max_steps: int) -> Spectrum:
-    """Find how far a gradient of `operator` can understate the error."""
+def probe(operator: Operator, like: Array, max_steps: int, skip: Array | bool = False) -> Spectrum:
+    """Find how far a gradient of `operator` can understate the error, except where `skip`."""
     target, eps = random_vector(like), float(np.finfo(like.dtype).eps)
     size = unguarded_length(target)
 
@@ -123,7 +123,7 @@ def probe(operator: Operator, like: Array, max_steps: int) -> Spectrum:
         misfit = dot(state.residual, state.residual) + dot(operator.penalty * error, error)
         # An error that the operator cannot see lies in its null space.
         unseen = misfit <= (DEFAULT_RCOND_IN_EPS * eps * size) ** 2
-        return (unguarded_length(error) <= eps**0.5 * size) | unseen
+        return (unguarded_length(error) <= eps**0.5 * size) | unseen | skip
 
     end = conjugate_gradients(
         operator, operator.forward(target), operator.penalty * target, done, max_steps
@@ -144,14 +144,18 @@ class Tolerance(NamedTuple):
         noise = (GRADIENT_NOISE + p**0.5) * eps
         return cls(eps**0.75, eps**0.5, noise) if tol is None else cls(tol, tol, noise)
 
+    def is_out_of_reach(self, spectrum: Spectrum) -> Array:
+        """The residual's own rounding is magnified by κ, whatever the gradient says."""
+        inverse = spectrum.inverse
+        floor = np.finfo(inverse.dtype).eps * namespace(inverse).sqrt(inverse)
+        return GRADIENT_NOISE * floor > max(self.accept, self.noise**0.5)
+
     def status(self, spectrum: Spectrum, gradient: Array, z: Array, residual: Array) -> Array:
         """The verdict on an iterate, from the lengths of three of its vectors."""
         converged = gradient <= self.accept * z / spectrum.inverse + self.noise * residual
-        # The residual's own rounding is magnified by κ, whatever the gradient says.
-        floor = np.finfo(z.dtype).eps * namespace(z).sqrt(spectrum.inverse)
         return status_where(
             (spectrum.singular, Status.RANK_DEFICIENT),
-            (GRADIENT_NOISE * floor > max(self.accept, self.noise**0.5), Status.ILL_CONDITIONED),
+            (self.is_out_of_reach(spectrum), Status.ILL_CONDITIONED),
             (~(converged & spectrum.complete), Status.NOT_CONVERGED),
         )
 
@@ -184,8 +188,12 @@ class Standardised(NamedTuple):
         scale = column_scale(lengths, mean)
         # Scaling up a column that holds only rounding would pass it off as signal.
         real = lengths > DEFAULT_RCOND_IN_EPS * spec.eps * scale
-        A = xp.where(real[..., None, :], A / scale[..., None, :], 0)
-        return cls(A, b, ridge / xp.square(scale), scale, sqrt_w, centre, y_mean)
+        A = xp.where(real[..., None, :], A, 0)
+        if mean is not None:
+            scale = _unit_where_safe(A, ridge, xp.where(real, lengths, scale), scale)
+        return cls(
+            A / scale[..., None, :], b, ridge / xp.square(scale), scale, sqrt_w, centre, y_mean
+        )
 
     def at_means(self, coef: Array) -> Array:
         """`[..., k]`: what `coef` `[..., k, p]` adds to the intercept at the means of X."""
@@ -214,6 +222,21 @@ class Standardised(NamedTuple):
             factor, coef, intercept, y_mean, residual, total, status=status, rung=0, trace=trace
         )
         return scaling.unscale(solved)
+
+
+def _unit_where_safe(A: Array, ridge: Array, lengths: Array, rank_scale: Array) -> Array:
+    """What to divide centred columns by: their `lengths`, so that an offset changes nothing.
+
+    But centring magnifies the rounding of the input, which can hide that columns are dependent. At
+    unit length they would be hopelessly ill-conditioned. Such a design gets `rank_scale`, under
+    which that direction is null, as it is for the direct methods.
+    """
+    xp, p = namespace(A), A.shape[-1]
+    operator = Operator.of(A / lengths[..., None, :], ridge / xp.square(lengths))
+    is_same = (rank_scale == lengths).all(-1)[..., None]
+    spectrum = probe(operator, lengths[..., None, :], default_steps(p), skip=is_same)
+    tolerance = Tolerance.of(None, p, float(np.finfo(A.dtype).eps))
+    return xp.where(tolerance.is_out_of_reach(spectrum) | ~spectrum.complete, rank_scale, lengths)
 
 
 def check_options(tol: float | None, max_steps: int | None) -> None:
