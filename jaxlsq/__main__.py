@@ -20,7 +20,7 @@ import numpy as np
 
 import jaxlsq
 
-from ._api.memory import _memory
+from ._api.memory import available_memory
 from ._methods.solve import METHODS
 
 DEFAULT_SHAPE = (50_000, 32, 3)
@@ -105,7 +105,7 @@ def _random(shape: tuple[int, ...], dtype: str) -> tuple[np.ndarray, np.ndarray]
 def _check_size(problems: int, n: int, p: int, targets: int, dtype: np.dtype) -> None:
     """Refuse a batch that cannot be held: the system may end the process rather than say so."""
     numbers = problems * (n * (p + targets) + p * targets)
-    memory = min(_memory(device=False), _memory(device=True))
+    memory = min(available_memory(device=False), available_memory(device=True))
     if COPIES * numbers * dtype.itemsize > memory:
         raise InputError(
             f"fitting this takes more than the {memory / 1e9:.3g} GB of memory; "

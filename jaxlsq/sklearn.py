@@ -63,7 +63,7 @@ class _Linear(MultiOutputMixin, RegressorMixin, BaseEstimator):
         X, y = validate_data(self, X, y, skip_check_array=_is_clean(X, y), **checks)
         weights = None if sample_weight is None else _check_weights(sample_weight, X)
         options = {"intercept": self.fit_intercept, "weights": weights, "missing": "flag"}
-        return X, y.astype(X.dtype, copy=False), options
+        return X, y.astype(X.dtype, copy=False), options | {"cov": None}
 
     def _keep(self, result: Fit, squeeze: bool) -> Self:
         """Store the coefficients. With `squeeze`, a single column of y has a vector of them."""

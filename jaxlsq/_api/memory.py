@@ -17,7 +17,7 @@ def check_size(what: str, count: int, call: Call) -> None:
     """Raise if the fits of `count` groups or windows would not fit in memory."""
     p, matrices = call.p, 0 if call.cov is None else 1 + isinstance(call.cov, Sandwich)
     size = count * (SCALAR_FIELDS + 3 * p + matrices * p * p) * call.layout.dtype.itemsize
-    if size > (limit := _memory(call.layout.device)):
+    if size > (limit := available_memory(call.layout.device)):
         cure = f", or pass cov=None, which keeps no {p} × {p} matrix for each" if matrices else ""
         raise MemoryError(
             f"the fits of {count} {what} would take {size / 1e9:.3g} GB, but there are only "
@@ -25,7 +25,8 @@ def check_size(what: str, count: int, call: Call) -> None:
         )
 
 
-def _memory(device: bool) -> float:
+def available_memory(device: bool) -> float:
+    """In bytes: that of the default `device` if it has its own, or else that of the host."""
     if device and (limit := (jax.local_devices()[0].memory_stats() or {}).get("bytes_limit")):
         return limit
     if not hasattr(os, "sysconf"):

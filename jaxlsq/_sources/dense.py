@@ -143,6 +143,8 @@ class Dense:
         rows, n = self.rows, self.rows.X.shape[-2]
         least, most = sizes.SHIFT_SAMPLES
         stride = n // min(max(n // sizes.ROWS_PER_SAMPLE, least), most, n)
+        # A prime stride seldom falls in step with a period in the rows, such as that of the gaps.
+        stride = _prime_up_to(stride)
         picked = slice(stride // 2, None, stride)
         weights = None if rows.weights is None else rows.weights[..., picked]
         sample = Rows(
@@ -260,3 +262,9 @@ class Dense:
             if (a := getattr(rows, name)) is not None
         }
         return tile.replace(rows=rows.replace(**staged), in_place=True)
+
+
+@functools.lru_cache
+def _prime_up_to(n: int) -> int:
+    """The largest prime that is at most n; 1 for 1."""
+    return next(m for m in range(n, 0, -1) if all(m % d for d in range(2, math.isqrt(m) + 1)))

@@ -37,8 +37,11 @@ def series(seed=0):
     return x, y, rng.uniform(0.5, 2, N)
 
 
-def separately(x, y, W, least):
-    """The line through the rows that each row of the weights W picks, from centred sums."""
+def separately(x, y, W, least, precision=None):
+    """The line through the rows that each row of the weights W picks, from centred sums.
+
+    If each row's `precision` is given, the rest of W is decay.
+    """
     W = np.where(np.isnan(y) | (AGE < 0), 0, W)
     y, nobs = np.nan_to_num(y), (W > 0).sum(1)
     with np.errstate(all="ignore"):
@@ -47,6 +50,11 @@ def separately(x, y, W, least):
         slope = (W * u * v).sum(1) / (W * u * u).sum(1)
         rss = (W * (v - slope[:, None] * u) ** 2).sum(1)
         stderr = np.sqrt(rss / (nobs - 2) / (W * u * u).sum(1))
+        if precision is not None:
+            D = W / precision
+            rows = D.sum(1) ** 2 / (D * D).sum(1)
+            variance = rss / D.sum(1) * rows / (rows - 2)
+            stderr = np.sqrt(variance * (D * W * u * u).sum(1)) / (W * u * u).sum(1)
     results = np.c_[y_mean - slope * x_mean, slope, stderr]
     return np.where((nobs >= least)[:, None], results, np.nan), nobs
 
@@ -66,11 +74,12 @@ WINDOWS = {
 }
 
 
+@pytest.mark.filterwarnings("ignore:.*TOO_FEW_ROWS:jaxlsq.FitWarning")
 @pytest.mark.parametrize("kind", WINDOWS)
 def test_windows_equal_separate_fits(kind):
     (x, y, w), (options, W) = series(), WINDOWS[kind]
     f = fit_rolling(x, y, weights=w, min_obs=4, **options)
-    expected, nobs = separately(x, y, W * w, 4)
+    expected, nobs = separately(x, y, W * w, 4, w)
     close(np.c_[f.params, f.stderr[:, 1]], expected, rtol=1e-9)
     np.testing.assert_array_equal(f.nobs, nobs)
     np.testing.assert_array_equal(f.status, np.where(nobs < 4, Status.TOO_FEW_ROWS, Status.OK))
@@ -82,7 +91,7 @@ def test_the_tree_gives_the_same_windows(kind, monkeypatch):
     monkeypatch.setattr(sizes, "GATHERED_ROWS", 0)
     (x, y, w), (options, W) = series(), WINDOWS[kind]
     f = fit_rolling(x, y, weights=w, min_obs=4, method="qr", **options)
-    close(np.c_[f.params, f.stderr[:, 1]], separately(x, y, W * w, 4)[0], rtol=1e-9)
+    close(np.c_[f.params, f.stderr[:, 1]], separately(x, y, W * w, 4, w)[0], rtol=1e-9)
 
 
 @pytest.mark.parametrize("window", [50, 100])
@@ -196,7 +205,8 @@ def test_fama_french_betas_and_fama_macbeth(reference):
     returns = read("49_Industry_Portfolios.CSV", skiprows=11, nrows=1074, na_values=-99.99)
     factors = read("F-F_Research_Data_Factors.CSV", skiprows=3, nrows=1080).loc[returns.index]
     excess = returns.sub(factors.pop("RF"), axis=0)
-    betas = fit_rolling(factors, excess, 60)
+    with pytest.warns(FitWarning, match="TOO_FEW_ROWS"):  # One industry has gaps.
+        betas = fit_rolling(factors, excess, 60)
     months = jaxlsq.fit(betas.coef[59:-1].mT, excess.to_numpy()[60:])
     premia = jaxlsq.fit(None, months.params, cov=jaxlsq.HAC(6))
 
