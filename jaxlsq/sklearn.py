@@ -63,7 +63,7 @@ class _Linear(MultiOutputMixin, RegressorMixin, BaseEstimator):
         X, y = validate_data(self, X, y, skip_check_array=_is_clean(X, y), **checks)
         weights = None if sample_weight is None else _check_weights(sample_weight, X)
         options = {"intercept": self.fit_intercept, "weights": weights, "missing": "flag"}
-        return X, y.astype(X.dtype, copy=False), options | {"cov": None}
+        return X, y.astype(X.dtype, copy=False), options
 
     def _keep(self, result: Fit, squeeze: bool) -> Self:
         """Store the coefficients. With `squeeze`, a single column of y has a vector of them."""
@@ -160,10 +160,10 @@ class Ridge(_Linear):
         alpha, targets = _check_penalties("alpha", self.alpha), y[0].size
         self.n_iter_, self.solver_ = 1, "auto"
         if len(alpha) == 1:
-            return self._keep(fit(X, y, ridge=alpha, **options), squeeze=True)
+            return self._keep(fit(X, y, ridge=alpha, cov=None, **options), squeeze=True)
         if len(alpha) != targets:
             raise ValueError(f"alpha has {len(alpha)} penalties, but y has {targets} targets")
-        self._keep(fit(X[None], y.T, ridge=alpha[:, None], **options), squeeze=False)
+        self._keep(fit(X[None], y.T, ridge=alpha[:, None], cov=None, **options), squeeze=False)
         self.coef_ = self.coef_.T  # Here the targets were a batch.
         return self
 
@@ -221,7 +221,7 @@ class RidgeCV(_Linear):
         if self.scoring is not None:
             raise ValueError(f"jaxlsq's RidgeCV supports scoring={self.scoring!r} only with cv")
         apart = bool(self.alpha_per_target) and y[0].size > 1
-        path = ridge_cv(X, y, alphas, per_target=apart, **options)
+        path = ridge_cv(X, y, alphas, per_target=apart, cov=None, **options)
         chosen = np.asarray(path.penalties == path.penalty[..., None]).argmax(-1, keepdims=True)
         # scikit-learn's mean counts the rows of zero weight too.
         score = -np.take_along_axis(path.loo, chosen, -1)[..., 0] * path.fit.nobs / len(X)

@@ -8,7 +8,8 @@ Let `U S Vᵀ` be the SVD of the weighted, centred X, and `c = Uᵀy`. A penalty
 and `r / f` is exactly the error at a row when the fit is made without it. Both are sums that start
 from the unpenalised r₀ and f₀, so nothing cancels as λ → 0.
 
-U comes from the normal equations where they leave enough digits, and otherwise from QR.
+U comes from the normal equations, in their p × p or n × n form, where they leave enough digits, and
+otherwise from QR.
 """
 
 import math
@@ -23,19 +24,21 @@ from .._kernels.factorisations import qr, svd
 from .._kernels.jacobi import orthogonalise_rows
 from .._kernels.loops import cond
 from .._kernels.platforms import tuning
-from .._kernels.products import dot, matmul, norm
+from .._kernels.products import diagonal_matrix, dot, matmul, norm
 from .._methods.batching import batched
 from .._methods.solve import for_no_problems
-from .._methods.targets import each_design_once, map_blocks, repair
+from .._methods.targets import each_design_once, repair
 from .._runners.passes import add_up, map_stacked, merge_rows
 from .._runners.runner import Runner, Work
 from .._sources.dense import Dense
+from .._stages.error import in_range
 from .._stages.leverage import from_other_rows
 from .._stages.normal import solve_moments
 from .._stages.rank import column_scale, significant
 from .._stages.rows import Origin, Rows
 from .._stages.solved import Centre
 from .._stages.spec import Spec
+from .._stages.wide import Centred
 
 # The default grid runs from where the weakest direction loses a millionth of its fit to where the
 # strongest keeps a thousandth.
@@ -79,9 +82,9 @@ def ridge_path(run: Runner) -> Path:
 
     def climb(designs: Dense) -> Path:
         own = run.over(designs)
-        if designs.rows_in_all <= designs.features + designs.spec.intercept:
-            return map_blocks(own, _careful, careful)
-        path, flags = own.map(lambda tile: tile.call(_by_cholesky), work=quick)
+        is_wide = designs.rows_in_all <= designs.features + designs.spec.intercept
+        stage = _by_rows if is_wide else _by_cholesky
+        path, flags = own.map(lambda tile: tile.call(stage), work=quick)
         return repair(own, flags, _careful, path, careful)
 
     # Centring must leave a row to factor.
@@ -134,6 +137,38 @@ def _by_cholesky(source: Dense) -> tuple[Path, Array]:
         means = Origin(factor.centre.shift + factor.centre.offset, solved.y_mean)
     path = _assemble(_Spectrum(s, basis, c, means, factor.nobs), penalties, ratio, press, rss)
     return path, xp.broadcast_to(doubtful[..., None], rss.shape)
+
+
+def _by_rows(source: Dense) -> tuple[Path, Array]:
+    """The path of columns that span the rows, from `A Aᵀ = U S² Uᵀ`, and whether to doubt it."""
+    spec, rows = source.spec, source.rows
+    A, b, w, centre, y_mean, ones = Centred.of(rows, intercept=spec.intercept)
+    xp, n, (nobs, _) = namespace(A), A.shape[-2], rows.tally(w, likelihood=False)
+    K = matmul(A, A.mT)
+    # The intercept's direction and those of dropped rows are raised above the rest, to come first.
+    height = 2 * abs(K).sum(-1).max(-1, keepdims=True)
+    if ones is not None:
+        K = K + (height * ones)[..., None] * ones[..., None, :]
+    if w is not None:
+        K = K + diagonal_matrix(only(w == 0, height, 0))
+    U, squares, _ = svd(K)
+    place = lift(xp.arange(n, dtype=np.int32), squares.ndim)
+    kept = place >= (n - nobs + int(spec.intercept))[..., None]
+    U = only(kept[..., None, :], U, 0)
+    s = only(kept, xp.sqrt(xp.maximum(squares, spec.eps * height)), np.inf)
+
+    penalties, ratio = _penalties(spec, s, exponent(xp.ones((), s.dtype)))
+    c, nothing = matmul(b, U), xp.zeros_like(b)
+    press = _press(U, nothing.mT, nothing[..., 0, :], w, c, _shrinkage(ratio))
+    means = (
+        None if centre is None or y_mean is None else Origin(centre.shift + centre.offset, y_mean)
+    )
+    spectrum = _Spectrum(s, matmul(A.mT, U / (s * s)[..., None, :]), c, means, nobs)
+    path = _assemble(spectrum, penalties, ratio, press, nothing[..., 0])
+    # A default grid begins at the weakest direction, so it cannot hide the error in that.
+    least = squares[..., -1:] + (0 if spec.penalties is None else penalties.min(-1, keepdims=True))
+    is_sound = in_range(height) & (height <= spec.eps**-DIGITS_LOST * least)
+    return path, ~(is_sound & in_range(dot(b, b)))
 
 
 def _errors(

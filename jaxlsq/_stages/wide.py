@@ -4,6 +4,8 @@ With A and b the weighted, centred X and y, `coef = Λ⁻¹Aᵀα` where `(AΛ�
 residual. Without ridge, `coef = Aᵀα` where `AAᵀα = b` is the solution of least norm.
 """
 
+from typing import NamedTuple
+
 import numpy as np
 
 from .._kernels import sizes
@@ -30,30 +32,50 @@ def row_system(A: Array, ridge: Array | None, ones: Array | None) -> Array:
     """The matrix `[..., n, n]` that α solves. `ones` is the intercept's column at unit length."""
     if ridge is None:
         return matmul(A, A.mT)
-    B = A * ridge[..., None, :] ** -0.5
-    K = matmul(B, B.mT)
+    if ridge.shape[-1] == 1:
+        K = matmul(A, A.mT) / ridge[..., None]
+    else:  # NumPy halves the work of a product whose two sides are the same.
+        B = A * ridge[..., None, :] ** -0.5
+        K = matmul(B, B.mT)
     if ones is not None:
         # Centring leaves a lone eigenvalue of 1 along `ones`. Raising it does not change α.
         K = K + diagonal(K).mean(-1)[..., None, None] * ones[..., None] * ones[..., None, :]
     return K + identity_like(K)
 
 
+class Centred(NamedTuple):
+    """Whole rows, weighted, and centred if there is an intercept."""
+
+    A: Array  # [..., n, p]
+    b: Array  # [..., k, n]
+    w: Array | None  # [..., n]
+    centre: Centre | None
+    y_mean: Array | None  # [..., k]
+    ones: Array | None  # [..., n]: the intercept's column at unit length
+
+    @classmethod
+    def of(cls, rows: Rows, *, intercept: bool) -> "Centred":
+        X, Y, w = rows.counted()
+        xp = namespace(X)
+        sqrt_w = xp.ones_like(X[..., 0]) if w is None else xp.sqrt(w)
+        centre = y_mean = ones = None
+        if intercept:
+            origin = means(*first_moments(X, Y, w))
+            X, Y = X - origin.x[..., None, :], Y - origin.y[..., None, :]
+            rest = means(*first_moments(X, Y, w))
+            X, Y = X - rest.x[..., None, :], Y - rest.y[..., None, :]
+            centre = Centre(origin.x, rest.x, xp.sqrt(dot(sqrt_w, sqrt_w)))
+            y_mean, ones = origin.y + rest.y, sqrt_w / centre.sqrt_weight[..., None]
+        A = X if w is None else X * sqrt_w[..., None]
+        return cls(A, Y.mT * sqrt_w[..., None, :], w, centre, y_mean, ones)
+
+
 def solve_by_rows(rows: Rows, spec: Spec, *, with_root: bool) -> tuple[Solved, Array]:
     """The solution, and `[..., k]` whether it is sure to keep the promise."""
-    X, Y, w = rows.counted()
-    xp, (n, p), ridge = namespace(X), X.shape[-2:], spec.ridge
+    A, b, w, centre, y_mean, ones = Centred.of(rows, intercept=spec.intercept)
+    xp, (n, p), ridge = namespace(A), A.shape[-2:], spec.ridge
     nobs, log_weights = rows.tally(w, likelihood=spec.likelihood)
-    sqrt_w = xp.ones_like(X[..., 0]) if w is None else xp.sqrt(w)
-    centre = y_mean = ones = mean = None
-    if spec.intercept:
-        origin = means(*first_moments(X, Y, w))
-        X, Y = X - origin.x[..., None, :], Y - origin.y[..., None, :]
-        rest = means(*first_moments(X, Y, w))
-        X, Y = X - rest.x[..., None, :], Y - rest.y[..., None, :]
-        centre, y_mean = Centre(origin.x, rest.x, xp.sqrt(dot(sqrt_w, sqrt_w))), origin.y + rest.y
-        ones = sqrt_w / centre.sqrt_weight[..., None]
-        mean = centre.sqrt_weight[..., None] * centre.shift
-    A, b = X if w is None else X * sqrt_w[..., None], Y.mT * sqrt_w[..., None, :]
+    mean = None if centre is None else centre.sqrt_weight[..., None] * centre.shift
 
     K = row_system(A, ridge, ones)
     W = inverse_cholesky(K)

@@ -168,3 +168,21 @@ def test_bad_arguments_are_named(arguments, message):
     X, y, _ = CASES["plain"]
     with pytest.raises(ValueError, match=message):
         jaxlsq.ridge_cv(**{"X": X, "y": y} | arguments)
+
+
+@pytest.mark.parametrize("intercept", [True, False])
+@pytest.mark.parametrize("kind", ["plain", "weights", "repeated row", "units far apart"])
+def test_wide_paths_equal_refitting_without_each_row(kind, intercept):
+    rng, penalties = np.random.default_rng(0), [0.01, 30.0]
+    X, y, w = rng.normal(size=(6, 7)) + 3, rng.normal(size=6), np.ones(6)
+    if kind == "weights":
+        w = np.array([2, 0, 0.5, 1, 3, 1])
+    if kind == "repeated row":
+        X[1] = X[0]
+    if kind == "units far apart":
+        X[:, 0] *= 1e7
+    path = jaxlsq.ridge_cv(X, y, penalties, weights=w, intercept=intercept)
+    expected = [brute_force(X, y, w, penalty, intercept) for penalty in penalties]
+    loo, gcv, df, params = map(np.array, zip(*expected, strict=True))
+    np.testing.assert_allclose([path.loo, path.gcv, path.df], [loo, gcv, df], rtol=1e-8)
+    np.testing.assert_allclose(path.coefs, params[:, int(intercept) :], rtol=1e-8)

@@ -1,5 +1,6 @@
 """Each window's fit is the fit of its rows alone."""
 
+import contextlib
 from fractions import Fraction
 
 import jax
@@ -74,11 +75,12 @@ WINDOWS = {
 }
 
 
-@pytest.mark.filterwarnings("ignore:.*TOO_FEW_ROWS:jaxlsq.FitWarning")
 @pytest.mark.parametrize("kind", WINDOWS)
 def test_windows_equal_separate_fits(kind):
     (x, y, w), (options, W) = series(), WINDOWS[kind]
-    f = fit_rolling(x, y, weights=w, min_obs=4, **options)
+    # The longest gap leaves only the short windows too few rows.
+    with pytest.warns(FitWarning) if kind == "short" else contextlib.nullcontext():
+        f = fit_rolling(x, y, weights=w, min_obs=4, **options)
     expected, nobs = separately(x, y, W * w, 4, w)
     close(np.c_[f.params, f.stderr[:, 1]], expected, rtol=1e-9)
     np.testing.assert_array_equal(f.nobs, nobs)
