@@ -11,11 +11,13 @@ from .._inputs.call import Call
 from .._inputs.options import check_summary
 from .._kernels.arrays import Array, is_jax
 from .._kernels.lazy import jax
+from .._kernels.loops import varying_like
 from .._methods.ladder import Ladder
 from .._methods.solve import AcrossRows
 from .._methods.targets import without_targets
 from .._runners.compiling import compiled, has_tracers, in_host_memory, through_numpy
 from .._runners.host import Host
+from .._runners.partitioning import on_their_mesh, partitioned
 from .._runners.traced import Traced
 from .._sources.shards import Placement
 from .._status import Status
@@ -44,7 +46,8 @@ def execute(job: Job[T], call: Call, *extras: Any, follows_sharding: bool = True
     if placement is not None and placement.rows and method is not None:
         check_summary("for an X that is sharded by rows", method)
     if has_tracers((call, extras)) or not isinstance(method, Ladder) or method.goal is None:
-        return compiled(_traced, call, *extras, job=job, placement=placement)
+        with on_their_mesh((call, extras)):
+            return compiled(_traced, call, *extras, job=job, placement=placement)
     # Repairs are most of the program, so an eager call waits to hear whether it needs them.
     first: Any = dataclasses.replace(job, method=dataclasses.replace(method, last=1))  # type: ignore[type-var]
     with jax.core.eval_context():
@@ -66,11 +69,18 @@ def _tried(call: Call, *extras: Any, job: Job[T], placement: Placement | None) -
 
 
 def _traced(call: Call, *extras: Any, job: Job[T], placement: Placement | None) -> T:
+    # Inside `shard_map`, the gradient of an input that devices share is summed over them where it
+    # starts to vary. That must be here, and not in a branch that only some of them take.
+    call, extras = varying_like((call, extras))
+
     def run(source: Any) -> T:
         return job(Traced(source), *extras)
 
+    def run_whole(call: Call, *extras: Any) -> T:
+        return _as_asked(job(Traced(call.source()), *extras), call)
+
     if placement is None:
-        return _as_asked(run(call.source()), call)
+        return partitioned(run_whole, call, *extras)
     if placement.rows and hasattr(job, "method"):
         job = dataclasses.replace(job, method=AcrossRows(job.method, placement))  # type: ignore[type-var]
     across = placement.automatic if placement.rows else placement.by_problems

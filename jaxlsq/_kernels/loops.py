@@ -1,4 +1,8 @@
-"""Branches and loops: Python's own on NumPy values, and those of `jax.lax` on JAX's."""
+"""Branches and loops: Python's own on NumPy values, and those of `jax.lax` on JAX's.
+
+Inside `jax.shard_map`, a value's type says along which axes of the mesh it varies, and a branch or
+a step may not change that. So what starts as a constant is marked as varying like the data.
+"""
 
 from collections.abc import Callable
 from typing import Any, TypeVar
@@ -7,21 +11,41 @@ import numpy as np
 
 from . import trees
 from .arrays import Array, is_jax
-from .lazy import lax
+from .lazy import jax, lax
 from .platforms import device_tuning
 
 T = TypeVar("T")
 
 
+def varying_like(tree: T, *others: Any) -> T:
+    """`tree`, with each array varying along every axis that any of them or of the `others` does."""
+    if not jax.sharding.get_abstract_mesh().manual_axes:
+        return tree
+
+    def axes_of(a: Array) -> frozenset[str]:
+        return jax.typeof(a).manual_axis_type.varying
+
+    axes = frozenset[str]().union(*map(axes_of, filter(is_jax, trees.leaves((tree, others)))))
+
+    def widen(a: Array) -> Array:
+        missing = axes - axes_of(a)
+        return lax.pcast(a, tuple(sorted(missing)), to="varying") if missing else a
+
+    return trees.map(widen, tree)
+
+
 def cond(holds: Array, if_true: Callable[[], T], if_false: Callable[[], T]) -> T:
     if is_jax(holds):
-        return lax.cond(holds, if_true, if_false)
+        return lax.cond(
+            holds, lambda: varying_like(if_true(), holds), lambda: varying_like(if_false(), holds)
+        )
     return if_true() if holds else if_false()
 
 
 def while_loop(going: Callable[[T], Any], step: Callable[[T], T], state: T) -> T:
     if is_jax(*trees.leaves(state)):
-        return lax.while_loop(going, step, state)
+        start = varying_like(state)
+        return lax.while_loop(going, lambda state: varying_like(step(state), start), start)
     while going(state):
         state = step(state)
     return state
@@ -43,7 +67,13 @@ def scan(
     count = len(leaves[0])
     if is_jax(*trees.leaves(state), *leaves):
         unroll = is_light and count <= device_tuning().unrolled_steps
-        return lax.scan(step, state, items, reverse=reverse, unroll=unroll)
+        start = varying_like(state, items)
+
+        def typed_step(state: T, item: Any) -> tuple[T, Any]:
+            state, result = step(state, item)
+            return varying_like(state, start), result
+
+        return lax.scan(typed_step, start, items, reverse=reverse, unroll=unroll)
     stacked = None
     for i in reversed(range(count)) if reverse else range(count):
         state, result = step(state, trees.with_leaves(items, [leaf[i] for leaf in leaves]))

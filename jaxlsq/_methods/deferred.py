@@ -5,6 +5,7 @@ from typing import Any, TypeVar
 
 from .._kernels.arrays import Array, constant
 from .._kernels.lazy import jax, jnp
+from .._kernels.loops import varying_like
 
 T = TypeVar("T")
 D = TypeVar("D")
@@ -35,13 +36,14 @@ def differentiable(value: T, model: Callable[[D], T], data: D) -> T:
         def of_moving(*arrays: Array) -> T:
             given = dict(zip(moving, arrays, strict=True))
             found = model(structure.unflatten(given.get(i, a) for i, a in enumerate(leaves)))
-            return jax.tree.map(lambda a, like: jnp.broadcast_to(a, like.shape), found, primals[0])
+            found = jax.tree.map(lambda a, like: jnp.broadcast_to(a, like.shape), found, primals[0])
+            return varying_like(found, primals[0])
 
         _, change = jax.jvp(of_moving, [leaves[i] for i in moving], [moves[i] for i in moving])
         return guarded(*primals), change
 
     held.defjvp(push, symbolic_zeros=True)
-    return guarded(constant(value), data)
+    return guarded(varying_like(constant(value), data), data)
 
 
 def vanishing(a: Array) -> Array:

@@ -17,6 +17,7 @@ from .._kernels import trees
 from .._kernels.arrays import Array, choose, finite, nonzero, only, variation
 from .._kernels.factorisations import inverse_cholesky, svd
 from .._kernels.lazy import jax, jnp, lax
+from .._kernels.loops import varying_like
 from .._kernels.products import dot, identity_like, matmul, matvec, vecmat
 from .._runners.traced import Traced
 from .._sources.dense import Dense
@@ -111,7 +112,7 @@ def _from_rows(data: tuple[Solved, Dense]) -> Fields:
 
 def _from_sums(data: tuple[Solved, Packed, Spec]) -> Fields:
     (solved, sums, spec), failed = data, _failed(data[0])
-    design = GramDesign.of_sums(sums, spec)
+    design = varying_like(GramDesign.of_sums(sums, spec))
     coef = coef_model(lambda _: design, solved.factor, choose(failed, 0, solved.coef), failed)
     return _models(solved, spec, design, design, coef)
 

@@ -13,7 +13,7 @@ import numpy as np
 
 from .._kernels import sizes, trees
 from .._kernels.arrays import Array, choose, finite, is_jax, namespace, nonzero, only
-from .._kernels.loops import while_loop
+from .._kernels.loops import varying_like, while_loop
 from .._kernels.products import by_columns, dot, matvec, minus_row
 from .._kernels.selection import middle_values
 from .._methods.batching import batched
@@ -136,7 +136,7 @@ class Reweighting:
         def iterate(source: Dense) -> State:
             own, start = run.over(source), self._start(source)
             if is_jax(source.rows.X):
-                return self._iterate(own, start, WITH_QR)
+                return self._iterate(own, varying_like(start, source), WITH_QR)
             # A compiled step holds its repairs, so they are left out until a problem needs them.
             state = self._iterate(own, start, WITHOUT_QR)
             if not (again := state.status == Status.ILL_CONDITIONED.value).any():

@@ -7,6 +7,7 @@ from typing import Any, NamedTuple, TypeVar
 from .._kernels import trees
 from .._kernels.arrays import Array, choose
 from .._kernels.lazy import JaxArray, jax, jnp, lax
+from .._kernels.loops import cond, varying_like, while_loop
 from .._kernels.platforms import device_tuning
 from .picking import flatten, pick, spread
 from .runner import Span, Step, TracedSource, Work
@@ -56,7 +57,7 @@ class Traced(NamedTuple):
             return trees.map(put, results, visit(start)), None
 
         shapes = jax.eval_shape(visit, jnp.int32(0))
-        blank = trees.map(lambda a: jnp.zeros((count, *a.shape[1:]), a.dtype), shapes)
+        blank = trees.map(lambda a: jnp.zeros_like(a, shape=(count, *a.shape[1:])), shapes)
         results, _ = lax.scan(store, blank, jnp.arange(math.ceil(count / size), dtype=jnp.int32))
         return _unflatten(results, batch)
 
@@ -80,7 +81,7 @@ class Traced(NamedTuple):
             return trees.map(lambda a, b: choose(flags, a, b), new, state)
 
         if size >= count:
-            return lax.cond(flags.any(), redo_all, lambda: state)
+            return cond(flags.any(), redo_all, lambda: state)
         flat = trees.map(lambda a: flatten(a, batch), state)
         return _unflatten(update(redo, flat, flags.ravel(), size), batch)
 
@@ -92,7 +93,7 @@ def update(function: Callable[[Array], T], state: T, flags: Array, size: int) ->
     def step(carry: tuple[Array, Array, T]) -> tuple[Array, Array, T]:
         done, queue, state = carry
         # The first trip makes the queue, so that with no flags there is one decision to wait for.
-        queue = lax.cond(done == 0, lambda: _flagged_first(flags), lambda: queue)
+        queue = cond(done == 0, lambda: _flagged_first(flags), lambda: queue)
         # A short last tile repeats an entry, and writes the same result again.
         index = queue[jnp.minimum(done + jnp.arange(size, dtype=jnp.int32), total - 1)]
 
@@ -102,7 +103,8 @@ def update(function: Callable[[Array], T], state: T, flags: Array, size: int) ->
         return done + size, queue, trees.map(put, state, spread(function(index), (size,)))
 
     start = jnp.int32(0), jnp.zeros(len(flags), jnp.int32), state
-    return lax.while_loop(lambda carry: carry[0] < total, step, start)[2]
+    start = varying_like(start, flags)
+    return while_loop(lambda carry: carry[0] < total, step, start)[2]
 
 
 def _flagged_first(flags: Array) -> Array:

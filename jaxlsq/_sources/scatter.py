@@ -6,6 +6,7 @@ from collections.abc import Callable
 from .._kernels import sizes
 from .._kernels.arrays import Array
 from .._kernels.lazy import JaxArray, jax, jnp, lax
+from .._kernels.loops import varying_like
 from .._kernels.platforms import device_tuning
 from .._kernels.reductions import count_codes
 from .._stages import packed
@@ -29,7 +30,7 @@ def group_sums(table: Rows, spec: Spec, codes: Array, groups: int) -> Packed:
     def products(index: Array) -> Array:
         return packed.multiply(terms_at(index).factors(anchor[:, codes[index]])).T
 
-    blank = jnp.zeros(packed.count(p), table.dtype)
+    blank = varying_like(jnp.zeros(packed.count(p), table.dtype), table, codes)
     return Packed(_add_up(products, codes, groups, n, blank).T, anchor)
 
 
