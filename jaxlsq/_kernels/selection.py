@@ -11,6 +11,7 @@ import numpy as np
 
 from .arrays import Array, is_jax
 from .lazy import jnp, lax
+from .loops import while_loop
 from .platforms import device_tuning
 
 # After this many passes, the search bisects even a bracket that is still open at one end.
@@ -82,5 +83,5 @@ def middle_values(sizes: Array, count: Array, guess: Array) -> tuple[Array, Arra
         return _Bracket(state.passes + 1, low, high, pivot, state.open & ~found)
 
     start = jnp.broadcast_arrays(zero, infinity, jnp.abs(guess).view(integer), count > 0)
-    end = lax.while_loop(lambda state: state.open.any(), narrow, _Bracket(jnp.int32(0), *start))
+    end = while_loop(lambda state: state.open.any(), narrow, _Bracket(jnp.int32(0), *start))
     return end.low.view(real), end.high.view(real)

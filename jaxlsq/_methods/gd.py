@@ -9,6 +9,7 @@ import numpy as np
 from .._kernels.arrays import Array, join, nonzero
 from .._kernels.doubled import times_power_of_two
 from .._kernels.lazy import jax, jnp, lax
+from .._kernels.loops import varying_like
 from .._kernels.products import dot
 from .._runners.runner import Runner, Work
 from .._sources.dense import Dense
@@ -166,7 +167,7 @@ class GradientDescent:
         ceiling = loss + spec.eps * dot(b, b)
         steps, active = jnp.zeros(loss.shape, jnp.int32), jnp.ones(loss.shape, bool)
         run, brake = jnp.zeros_like(loss), jnp.ones_like(loss)
-        first = review(_State(z, z, run, brake, loss, gradient, gap, steps, active))
+        first = varying_like(review(_State(z, z, run, brake, loss, gradient, gap, steps, active)))
 
         losses = iterates = None
         if self.history:
@@ -205,7 +206,8 @@ class GradientDescent:
             v = metric * v / nonzero(unguarded_length(v))[..., None]
             return metric * (operator.adjoint(operator.forward(v)) + operator.penalty * v)
 
-        largest = unguarded_length(lax.fori_loop(0, POWER_STEPS, multiply, random_vector(metric)))
+        start = varying_like(random_vector(metric), metric)
+        largest = unguarded_length(lax.fori_loop(0, POWER_STEPS, multiply, start))
         return jnp.square(metric) / nonzero(2 * STEP_MARGIN * largest)[..., None]
 
 

@@ -11,6 +11,7 @@ import numpy as np
 from .._kernels import sizes, trees
 from .._kernels.arrays import is_jax
 from .._kernels.lazy import Tracer, jax
+from .partitioning import on_their_mesh, partitioned
 
 T = TypeVar("T")
 F = TypeVar("F", bound=Callable[..., Any])
@@ -79,6 +80,10 @@ def through_numpy(function: Callable[..., T], *arguments: Any) -> T:
         return jax.device_put(result, device if committed else None)
 
 
+def _partitioned(*arguments: Any, function: Callable[..., T], **static: Any) -> T:
+    return partitioned(function, *arguments, **static)
+
+
 def portable(function: F) -> F:
     """Run `function` quietly on NumPy arrays and on small JAX ones, and compiled on any others.
 
@@ -98,6 +103,7 @@ def portable(function: F) -> F:
         size = sum(a.size * a.dtype.itemsize for a in arrays)
         if size * sizes.JAX_WEIGHT <= sizes.MODEST_BYTES and in_host_memory(arrays):
             return through_numpy(functools.partial(quietly, **static), *arguments)
-        return compiled(function, *arguments, **static)
+        with on_their_mesh(arrays):
+            return compiled(_partitioned, *arguments, function=function, **static)
 
     return call  # type: ignore[return-value]
