@@ -32,7 +32,7 @@ from .._sources.dense import Dense
 from .._stages.solved import Factor, Solved, Spread
 from .._stages.spec import DEFAULT_RCOND_IN_EPS
 from .._status import Status
-from .reweighting import MEDIAN_SIZE, WORK, Loss, Plane, Reweighting, State, least_size
+from .reweighting import MEDIAN_SIZE, WORK, Loss, Plane, Reweighting, State, farthest, least_size
 
 # Iteration stops at rounding level, so an exact fit leaves residuals within a few times that.
 EXACT_WITHIN = 4
@@ -75,17 +75,19 @@ def _conclude(source: Dense, state: State, *, loss: Loss) -> tuple[Solved, Array
         plane = differentiable(
             plane, functools.partial(_model, loss), (sample, plane, state.factor)
         )
-    r, scale, weights = sample.judge(plane, loss)
+    r, scale, weights, excess = sample.judge(plane, loss)
 
     nobs = factor.nobs.astype(r.dtype)
     rank = factor.rank.astype(r.dtype) + int(intercept)
     inflation = _huber_spread(r / scale[..., None], sample.sqrt_w > 0, loss, nobs, rank)
     scale = only(~sample.exact, scale, 0)
-    sqrt_w, y = sample.sqrt_w * safe_sqrt(weights), sample.y
+    # A row that lies `excess` times as far as `judge` put it has that much less weight.
+    root_excess = xp.sqrt(excess)
+    sqrt_w, y = sample.sqrt_w * safe_sqrt(weights) / root_excess, sample.y
     if intercept:
         y = y - plane.height[..., None]
         y = y - (dot(sqrt_w * sqrt_w, y) / nonzero(dot(sqrt_w, sqrt_w)))[..., None]
-    residual, total = norm(safe_sqrt(weights) * r), norm(sqrt_w * y)
+    residual, total = norm(safe_sqrt(weights) * r * root_excess), norm(sqrt_w * y)
 
     def blank(a: Array) -> Array:
         return choose(~failed, a, np.nan)
@@ -108,7 +110,7 @@ def _conclude(source: Dense, state: State, *, loss: Loss) -> tuple[Solved, Array
         spread=Spread(blank(scale * inflation), None, None),
         scale=blank(scale),
     )
-    return solved, blank(weights)
+    return solved, blank(weights / excess)
 
 
 def _least_squares_factor(source: Dense, state: State, plane: Plane) -> Factor:
@@ -145,13 +147,21 @@ class _Sample(NamedTuple):
         exact = (2 * inliers.sum(-1, dtype=nobs.dtype) > nobs) | (nobs == 0)
         return cls(X, y, sqrt_w, xp.stack(middle, -1), inliers, exact)
 
-    def judge(self, plane: Plane, loss: Loss) -> tuple[Array, Array, Array]:
-        """The weighted residuals, their scale (1 for an exact fit) and the loss's weights."""
-        xp, r = namespace(self.y), self.sqrt_w * plane.residuals(self.X, self.y)
-        scale = abs(xp.take_along_axis(r, self.middle, -1)).mean(-1) / MEDIAN_SIZE
+    def judge(self, plane: Plane, loss: Loss) -> tuple[Array, Array, Array, Array]:
+        """The weighted residuals, their scale (1 for an exact fit) and the loss's weights.
+
+        A residual beyond the `farthest` is brought in to that. The last result is the factor.
+        """
+        xp, r = namespace(self.y), plane.residuals(self.X, self.y)
+        scale = abs(xp.take_along_axis(self.sqrt_w * r, self.middle, -1)).mean(-1) / MEDIAN_SIZE
         scale = xp.where(self.exact, 1, nonzero(scale))
+        reach = constant(farthest(loss, r) * scale[..., None] / self.sqrt_w)
+        is_far = (abs(r) > reach) & ~self.inliers
+        excess = xp.minimum(only(is_far, abs(r), 1) / only(is_far, reach, 1), np.finfo(r.dtype).max)
+        r = self.sqrt_w * only(~is_far, r, xp.copysign(reach, constant(r)))
         weights = only(self.sqrt_w > 0, loss.weight(r / scale[..., None]), 0)
-        return r, scale, xp.where(self.exact[..., None], self.inliers.astype(r.dtype), weights)
+        weights = xp.where(self.exact[..., None], self.inliers.astype(r.dtype), weights)
+        return r, scale, weights, excess
 
 
 def _huber_spread(u: Array, counts: Array, loss: Loss, nobs: Array, rank: Array) -> Array:
@@ -192,7 +202,7 @@ def _model(loss: Loss, data: tuple[_Sample, Plane, Factor]) -> Plane:
         return Plane(plane.coef + change, height, plane.shift)
 
     def equations(z: Array, sample: _Sample) -> Array:
-        r, _, weights = sample.judge(moved(z), loss)
+        r, _, weights, _ = sample.judge(moved(z), loss)
         pull = sample.sqrt_w * weights * r
         total = pull.sum(-1, keepdims=True)
         slopes = vecmat(pull, sample.X - plane.shift[..., None, :]) - offset * total

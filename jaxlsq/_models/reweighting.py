@@ -13,7 +13,7 @@ import numpy as np
 
 from .._kernels import sizes, trees
 from .._kernels.arrays import Array, choose, finite, is_jax, namespace, nonzero, only
-from .._kernels.loops import varying_like, while_loop
+from .._kernels.loops import cond, varying_like, while_loop
 from .._kernels.products import by_columns, dot, matvec, minus_row
 from .._kernels.selection import middle_values
 from .._methods.batching import batched
@@ -39,6 +39,8 @@ RELAXATION = 1.2
 SWING, RECOVERY = 0.5, 1.5
 # A loss with several minima takes over once Huber's steps are under this many scales.
 HANDOVER = 0.05
+# The search starts again from zero if least squares misses most rows by this many times their y.
+WILD_START = 1000
 # A tile iterates until this share of it is left unfinished. Those are then gathered afresh, so that
 # a slow problem does not keep its neighbours iterating.
 STRAGGLERS = 1 / 8
@@ -81,6 +83,15 @@ class Bisquare:
 
 
 Loss = Huber | Bisquare
+
+
+def farthest(loss: Loss, like: Array) -> float:
+    """The most scales from the fit that a row is taken to lie.
+
+    Beyond its threshold neither loss pulls any harder, so this changes no solution. It keeps
+    weights from underflow, and keeps a solve's rounding, eps·√w·|r|, under √eps scales.
+    """
+    return max(loss.tuning, Huber.tuning) / float(np.finfo(like.dtype).eps)
 
 
 class Plane(NamedTuple):
@@ -215,13 +226,16 @@ def _step(
     scale = rescaled.scale
 
     rounding = only(counts, sqrt_w * state.plane.rounding(X, least), 0)
-    u = errors / xp.maximum(scale[..., None], rounding)
+    unit = xp.maximum(scale[..., None], rounding)
+    reach = only(~first[..., None], farthest(method.loss, r) * unit / sqrt_w, np.inf)
+    pulled = xp.clip(r, -reach, reach)
+    u = abs(pulled * sqrt_w) / unit
     weight = method.loss.weight(u)
     if not method.loss.convex:
         weight = xp.where(state.own_loss[..., None], weight, Huber().weight(u))
     w = only(counts & ~first[..., None], prior * weight, prior)
     options = spec.replace(min_obs=0 * spec.min_obs, weighted=False)
-    correction = Dense(rows.replace(Y=r[..., None], weights=w), options)
+    correction = Dense(rows.replace(Y=pulled[..., None], weights=w), options)
     solved = ladder.solve(runner_for(correction), Keep.COVARIANCE)
     solved = without_targets(solved, first.ndim)
 
@@ -236,6 +250,7 @@ def _step(
         shift,
     )
     before, r = r, plane.residuals(X, rows.Y[..., 0])
+    plane, r = cond(first.any(), lambda: _tamed(plane, r, rows, least, first), lambda: (plane, r))
     moved = only(counts, weight * (sqrt_w * abs(r - before) - rounding), 0).max(-1)
     noise = rounding.sum(-1) / state.factor.nobs.astype(r.dtype)
     moved = xp.maximum(moved, abs(found - scale)) - noise
@@ -258,6 +273,20 @@ def _step(
         status=xp.where(spent, Status.NOT_CONVERGED.value, status),
     )
     return _choose(state.active, new, state), r
+
+
+def _tamed(plane: Plane, r: Array, rows: Rows, least: Array, first: Array) -> tuple[Plane, Array]:
+    """The plane and its residuals, or zero and y where that is a far better start.
+
+    Steps shed only a share of a start that fill values have thrown far off, and the rounding of
+    such a start would stay for ever in any direction that the data do not determine.
+    """
+    assert rows.weights is not None
+    xp, y, counts = namespace(r), rows.Y[..., 0], rows.weights > 0
+    is_near = abs(r) / WILD_START <= xp.maximum(abs(y), least[..., None])
+    is_wild = first & ((counts & ~is_near).sum(-1) > (counts & is_near).sum(-1))
+    coef, height = (choose(~is_wild, a, 0) for a in (plane.coef, plane.height))
+    return plane._replace(coef=coef, height=height), choose(~is_wild, r, y)
 
 
 def _rescaled(state: State, errors: Array) -> tuple[Array, State]:

@@ -81,8 +81,12 @@ def test_matches_statsmodels(loss, name):
     np.testing.assert_allclose(fit.scale, peer.scale, rtol=1e-6)
     np.testing.assert_allclose(fit.weights[rows], peer.weights, atol=1e-6)
     np.testing.assert_allclose(fit.predict(X), sm.add_constant(X) @ peer.params, atol=1e-5)
-    # statsmodels divides one variance by n where R divides by n − 1.
-    np.testing.assert_allclose(fit.stderr, peer.bse, rtol=1 / N)
+    # In Huber's correction 1 + p/n·var(ψ′)/mean(ψ′)², R's variance has n − 1 for statsmodels' n.
+    slopes = NORMS[loss].psi_deriv(peer.sresid)
+    ours, theirs = (
+        1 + len(TRUE) / len(slopes) * slopes.var(ddof=d) / slopes.mean() ** 2 for d in (1, 0)
+    )
+    np.testing.assert_allclose(fit.stderr, peer.bse * ours / theirs, rtol=1e-6)
     assert fit.nobs == rows.sum() and not fit.weights[~rows].any()
 
 
@@ -106,6 +110,61 @@ def test_sizes_and_offsets_do_not_matter(loss):
     np.testing.assert_allclose(fit("huge outlier").stderr, fit("outlier").stderr, rtol=1e-6)
     np.testing.assert_allclose(1e200 * fit("tiny y").params, fit("plain").params, atol=1e-6)
     np.testing.assert_allclose(fit("timestamps").coef, fit("counter").coef, atol=1e-6)
+
+
+def with_fill_values(dtype):
+    """A batch: each design with ten targets set to each size. The first size is a plain outlier."""
+    u, v, e = np.random.default_rng(0).normal(size=(3, 100))
+    row, sizes = np.arange(100), [1e3, 1e10, 1e20, 9.97e36, np.finfo(dtype).max]
+    designs = [np.c_[u, v], np.c_[u, u], np.c_[u, (row > 8) & (row < 16)]]
+    y = np.array([np.where(row < 10, size, 3 + u + e) for size in sizes], dtype)
+    return np.array(designs, dtype)[:, None], y[None]
+
+
+def assert_fill_values_act_as_outliers(X, y, loss, params, scale, tolerance):
+    for i, design in enumerate(X[:, 0].astype(float)):
+        model = sm.RLM(y[0, 0].astype(float), sm.add_constant(design), NORMS[loss])
+        peer = model.fit(500, 1e-12, conv="coefs")
+        np.testing.assert_allclose(params[i] - peer.params, 0, atol=tolerance)
+        np.testing.assert_allclose(scale[i], peer.scale, rtol=tolerance)
+
+
+@pytest.mark.parametrize("loss", NORMS)
+@pytest.mark.parametrize(("dtype", "tolerance"), [("float32", 1e-3), ("float64", 1e-6)])
+def test_fill_values_count_as_any_other_outliers(loss, dtype, tolerance):
+    X, y = with_fill_values(dtype)
+    with pytest.warns(jaxlsq.FitWarning, match="5 RANK_DEFICIENT"):
+        fit = jaxlsq.fit_robust(X, y, loss=loss, max_steps=50)
+    assert (fit.status.T == [Status.OK, Status.RANK_DEFICIENT, Status.OK]).all()
+    assert_fill_values_act_as_outliers(X, y, loss, fit.params, fit.scale, tolerance)
+    np.testing.assert_allclose(fit.stderr[::2] / fit.stderr[::2, :1], 1, rtol=tolerance)
+    sizes = abs(fit.residuals(X, y)[:, :3]) / fit.scale[:, :3, None]
+    np.testing.assert_allclose(
+        fit.weights[:, :3],
+        NORMS[loss].weights(sizes.astype(float)),
+        rtol=1e-3,
+        atol=1e-5 * (loss != "huber"),
+    )
+
+
+def test_fill_values_under_jit_have_the_gradient_of_any_other_outliers():
+    X, y = with_fill_values("float32")
+
+    def total(y):
+        fit = jaxlsq.fit_robust(X[:1], y)
+        return fit.params.sum() + fit.stderr.sum(), (fit.params, fit.scale)
+
+    gradient, fields = jax.device_get(jax.jit(jax.grad(total, has_aux=True))(y))
+    assert_fill_values_act_as_outliers(X[:1], y, "huber", *fields, 1e-3)
+
+    def in_float64(y):
+        fit = jaxlsq.fit_robust(X[0, 0].astype(float), y, tol=1e-13)
+        return fit.params.sum(0) + fit.stderr.sum(0)
+
+    expected = (
+        np.subtract(*(in_float64(y[0, 0, :, None] + h * np.eye(100)) for h in (1e-6, -1e-6))) / 2e-6
+    )
+    np.testing.assert_allclose(gradient[0] - expected, 0, atol=1e-3 * abs(expected).max())
 
 
 @pytest.mark.parametrize("loss", NORMS)
