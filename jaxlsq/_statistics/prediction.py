@@ -3,8 +3,13 @@
 The leading axes of the rows broadcast against those of `status`, and results are `[..., m]`.
 """
 
-from .._kernels.arrays import Array, finite, lift, namespace, only
+from collections.abc import Callable
+from typing import Any
+
+from .._kernels import trees
+from .._kernels.arrays import Array, finite, is_jax, lift, namespace, only
 from .._kernels.products import dot, matvec, norm
+from .._methods.deferred import differentiable
 from .._stages.solved import Solved
 from . import inference
 from .undefined import not_negative, product
@@ -27,11 +32,38 @@ def _above_baseline(solved: Solved, X: Array) -> Array:
 
 
 def fitted(solved: Solved, X: Array) -> Array:
+    return _where_defined(_fitted, solved, X)
+
+
+def residuals(solved: Solved, X: Array, y: Array) -> Array:
+    return _where_defined(_residuals, solved, X, y)
+
+
+def _where_defined(function: Callable[..., Array], *data: Any) -> Array:
+    """`function(*data)`, with derivatives only from its entries that are finite.
+
+    The others come from failed problems and from gaps. Their zero times NaN would otherwise spoil
+    the gradient of all that they share with the rest.
+    """
+    values = function(*data)
+    if not is_jax(values):
+        return values
+
+    def cleaned(a: Array) -> Array:
+        return finite(a) if a.dtype.kind == "f" else a
+
+    def model(given: tuple[Array, Any]) -> Array:
+        return only(given[0], function(*trees.map(cleaned, given[1])), 0)
+
+    return differentiable(values, model, (namespace(values).isfinite(values), data))
+
+
+def _fitted(solved: Solved, X: Array) -> Array:
     above = _above_baseline(solved, X)
     return lift(baseline(solved), above.ndim) + above
 
 
-def residuals(solved: Solved, X: Array, y: Array) -> Array:
+def _residuals(solved: Solved, X: Array, y: Array) -> Array:
     above = _above_baseline(solved, X)
     axes = max(y.ndim, above.ndim)
     return (lift(y, axes) - lift(baseline(solved), axes)) - lift(above, axes)
