@@ -14,7 +14,7 @@ from collections.abc import Callable
 from typing import Any
 
 from .._kernels import trees
-from .._kernels.arrays import Array, choose, finite, nonzero, only, variation
+from .._kernels.arrays import Array, choose, constant, finite, nonzero, only, safe_sqrt, variation
 from .._kernels.factorisations import inverse_cholesky, svd
 from .._kernels.lazy import jax, jnp, lax
 from .._kernels.loops import varying_like
@@ -26,6 +26,7 @@ from .._stages.rank import significant
 from .._stages.solved import Factor, Solved
 from .._stages.spec import Keep, Spec
 from .._stages.wide import row_system
+from .bases import Table, rebased_sums
 from .batching import any_in_batch, batched
 from .deferred import differentiable, vanishing
 from .design import Design, GramDesign
@@ -46,10 +47,10 @@ def with_derivatives(solved: Solved, source: Dense) -> Solved:
     return _with_fields(solved, differentiable(found, _from_rows, (solved, source)))
 
 
-def with_derivatives_of_sums(solved: Solved, sums: Packed, spec: Spec) -> Solved:
-    """`solved`, as a function of its Gram sums and the ridge."""
+def with_derivatives_of_sums(solved: Solved, sums: Packed, table: Table, spec: Spec) -> Solved:
+    """`solved`, as a function of the ridge and of the `table` that gave it these `sums`."""
     found = _fields(solved, spec.keep)
-    return _with_fields(solved, differentiable(found, _from_sums, (solved, sums, spec)))
+    return _with_fields(solved, differentiable(found, _from_sums, (solved, sums, table, spec)))
 
 
 def with_factor_derivatives(solved: Solved, source: Dense) -> Solved:
@@ -110,9 +111,9 @@ def _from_rows(data: tuple[Solved, Dense]) -> Fields:
     return _models(solved, source.spec, shared, design, coef)
 
 
-def _from_sums(data: tuple[Solved, Packed, Spec]) -> Fields:
-    (solved, sums, spec), failed = data, _failed(data[0])
-    design = varying_like(GramDesign.of_sums(sums, spec))
+def _from_sums(data: tuple[Solved, Packed, Table, Spec]) -> Fields:
+    (solved, sums, table, spec), failed = data, _failed(data[0])
+    design = varying_like(GramDesign.of_sums(*rebased_sums(table, sums, spec), spec))
     coef = coef_model(lambda _: design, solved.factor, choose(failed, 0, solved.coef), failed)
     return _models(solved, spec, design, design, coef)
 
@@ -124,11 +125,18 @@ def _models(solved: Solved, spec: Spec, shared: Design, design: Design, coef: Ar
         return {"coef": sound(coef)}
     rss = design.sum_of_squares(sound(design.residual(coef)))
     total = design.sum_of_squares(sound(design.centre(design.y)))
+    # From sums, rss is a difference that may have lost all its digits, and its value would scale
+    # the derivatives of its root. So the model gives only the variation.
+    size = jnp.maximum(
+        finite(constant(solved.residual)), spec.eps * safe_sqrt(constant(abs(total)))
+    )
+    growth = variation(rss) / nonzero(size) / nonzero(size)
+    rss = finite(constant(solved.rss)) + variation(rss)
     models = {
         "coef": coef,
         "rss": rss,
         "unexplained": only(~jnp.isnan(solved.unexplained), rss / nonzero(total), 0),
-        "residual": jnp.sqrt(nonzero(rss)),
+        "residual": size * jnp.sqrt(1 + growth),
     }
     if design.shift is not None:
         height = design.mean(design.y - design.forward(coef))
@@ -211,8 +219,7 @@ def coef_model(
         design, deficient = describe(False), (factor.rank < coef.shape[-1]) & ~failed
         model = newton_step(design, coef)
         # A second step leaves the function as it is, but cuts a tangent's rounding from κ² to κ.
-        if design.has_rows:
-            model = newton_step(design, model)
+        model = newton_step(design, model)
         return model + _to_least_norm(
             design, inverse(design, deficient), model, deficient[..., None]
         )

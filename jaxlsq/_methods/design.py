@@ -6,7 +6,7 @@ from typing import Self
 import numpy as np
 
 from .._kernels import trees
-from .._kernels.arrays import Array, finite, lift, nonzero, only
+from .._kernels.arrays import Array, constant, finite, lift, nonzero, only, pad
 from .._kernels.lazy import jnp
 from .._kernels.products import dot, einsum, matvec, vecmat
 from .._sources.dense import Dense
@@ -15,6 +15,7 @@ from .._stages.packed import Packed
 from .._stages.rows import Drop
 from .._stages.solved import Solved
 from .._stages.spec import Spec
+from .bases import Basis
 
 
 @trees.register
@@ -30,9 +31,6 @@ class Design:
     w: Array | None  # [..., n]
     ridge: Array | None  # [..., p]
     shift: Array | None  # [..., p]
-
-    # Whether `gram` is more accurate than a product with the rounded Gram matrix.
-    has_rows = True
 
     @classmethod
     def of(cls, source: Dense, solved: Solved, failed: Array, *, is_clean: bool) -> "Design":
@@ -104,10 +102,14 @@ class Design:
     def centred_columns(self) -> Array:
         return self.X if self.shift is None else self.X - self.column_means()[..., None, :]
 
+    def for_several(self) -> Self:
+        """With one more batch axis in what `weigh` and `centre` use, for a stack of vectors."""
+        return dataclasses.replace(self, w=None if self.w is None else self.w[..., None, :])
+
     def whitened_gram(self, root: Array) -> Array:
         """`rootᵀ G root`."""
         images = einsum("...np,...pm->...mn", self.X, root)
-        columns = dataclasses.replace(self, w=None if self.w is None else self.w[..., None, :])
+        columns = self.for_several()
         images = columns.centre(images)
         gram = einsum("...in,...jn->...ij", columns.weigh(images), images)
         if self.ridge is None:
@@ -118,25 +120,23 @@ class Design:
 @trees.register
 @dataclasses.dataclass(frozen=True)
 class GramDesign(Design):
-    """A design known only by the Gram matrix of `[1, x, y]`.
+    """A design known only by the Gram matrix of `[1, q]`, a basis for the columns `[1, x, y]`.
 
-    A vector over the rows is held as its combination of those columns, so X and y are unit vectors.
+    A vector over the rows is held as its combination of that basis, and so are X and y.
     """
 
     G: Array  # [..., p + 2, p + 2]
     logs: Array  # [...]: Σ log w
 
-    has_rows = False
-
     @classmethod
-    def of_sums(cls, sums: Packed, spec: Spec) -> "GramDesign":
-        G = finite(sums.gram())[..., None, :, :]
-        basis = lift(jnp.eye(G.shape[-1], dtype=G.dtype), G.ndim)
+    def of_sums(cls, sums: Packed, basis: Basis, spec: Spec) -> "GramDesign":
+        G, columns = finite(sums.gram())[:, None], pad(basis.U, -2, before=1)[:, None]
         ridge = None if spec.ridge is None else finite(spec.ridge)[..., None, :]
-        shift = jnp.moveaxis(sums.anchor[:-1], 0, -1)[..., None, :] if spec.intercept else None
-        return cls(
-            basis[..., 1:-1], basis[..., -1], None, ridge, shift, G, sums.log_weights[..., None]
-        )
+        shift = None
+        if spec.intercept:
+            shift = (basis.origin + vecmat(constant(sums.anchor.T), basis.U))[:, None, :-1]
+        X, y, logs = columns[..., :-1], columns[..., -1], sums.log_weights[:, None]
+        return cls(X, y, None, ridge, shift, G, logs)
 
     def total_weight(self) -> Array:
         return self.G[..., 0, 0]
@@ -157,13 +157,7 @@ class GramDesign(Design):
         return u - jnp.where(lift(is_first, u.ndim), self.mean(u)[..., None], 0)
 
     def column_means(self) -> Array:
-        return self.G[..., 0, 1:-1] / nonzero(self.total_weight())[..., None]
+        return vecmat(self.G[..., 0, :], self.X) / nonzero(self.total_weight())[..., None]
 
-    def whitened_gram(self, root: Array) -> Array:
-        G = self.G[..., 1:-1, 1:-1]
-        if self.shift is not None:
-            G = G - self.G[..., 1:-1, :1] * self.column_means()[..., None, :]
-        image = einsum("...ij,...jm->...im", G, root)
-        if self.ridge is not None:
-            image = image + self.ridge[..., None] * root
-        return einsum("...im,...in->...mn", root, image)
+    def for_several(self) -> Self:
+        return dataclasses.replace(self, G=self.G[..., None, :, :])

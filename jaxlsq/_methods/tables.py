@@ -6,7 +6,7 @@ from collections.abc import Callable
 
 from .._kernels import trees
 from .._kernels.arrays import Array, constant
-from .._kernels.lazy import jnp, lax
+from .._kernels.lazy import jax, jnp, lax
 from .._runners.host import Host
 from .._runners.traced import Traced
 from .._sources.dense import Dense
@@ -15,10 +15,10 @@ from .._sources.scatter import group_sums, sorted_runs
 from .._sources.summed import Spans, Summed
 from .._sources.tree import Clock, Tree
 from .._sources.windows import Windows, all_window_sums
-from .._stages.packed import Packed
 from .._stages.rows import Rows
 from .._stages.solved import Solved
 from .._stages.spec import Keep, Spec
+from .bases import Sharing, Table
 from .derivative import with_derivatives_of_sums
 from .solve import Method, without_blank_feature
 
@@ -32,7 +32,10 @@ def solve_scattered(given: Rows, options: Spec, codes: Array, count: int, method
     def of_target(y: Array) -> Solved:
         rows = table.replace(Y=y[:, None])
         spans = functools.partial(sorted_runs, codes, count)
-        return _solve_sums(group_sums(rows, spec, codes, count), rows, spec, None, spans, method)
+        add_up = functools.partial(group_sums, groups=count)
+        add_up = jax.tree_util.Partial(add_up, spec=spec, codes=codes)
+        summed = Table(rows, add_up, Sharing.of_groups(codes, count))
+        return _solve_sums(summed, spec, None, spans, method)
 
     if table.Y.shape[1] == 1:
         solved = of_target(table.Y[:, 0])
@@ -56,9 +59,11 @@ def solve_scanned(
     table, spec = _with_features(given, options)
     position = jnp.arange(len(start), dtype=jnp.int32)
     position = position if order is None else position.at[order].set(position)
-    sums = all_window_sums(table, spec, plan, rounds, position)
+    add_up = functools.partial(all_window_sums, rounds=rounds)
+    add_up = jax.tree_util.Partial(add_up, spec=spec, plan=plan, position=position)
+    summed = Table(table, add_up, Sharing.of_windows(plan.heads, position))
     spans = None, start[position], position + 1
-    return _as_given(_solve_sums(sums, table, spec, clock, lambda: spans, method), given)
+    return _as_given(_solve_sums(summed, spec, clock, lambda: spans, method), given)
 
 
 def solve_windows(windows: Windows, method: Method) -> Solved:
@@ -69,16 +74,17 @@ def solve_windows(windows: Windows, method: Method) -> Solved:
 
 
 def _solve_sums(
-    sums: Packed,
-    table: Rows,
+    table: Table,
     spec: Spec,
     clock: Clock | None,
     spans: Callable[[], Spans],
     method: Method,
 ) -> Solved:
-    source = Summed(constant(sums), constant(spec), Tree.blank(constant(table), None, clock), spans)
+    rows = constant(table.rows)
+    sums = table.add_up(rows)
+    source = Summed(constant(sums), constant(spec), Tree.blank(rows, None, clock), spans)
     solved = method.solve(Traced(source), Keep.COVARIANCE)
-    return with_derivatives_of_sums(solved, sums, spec).trimmed(spec.keep)
+    return with_derivatives_of_sums(solved, constant(sums), table, spec).trimmed(spec.keep)
 
 
 def _with_features(table: Rows, spec: Spec) -> tuple[Rows, Spec]:
