@@ -6,7 +6,7 @@ z = [x y], that is a difference of terms as large as y². Nearly collinear colum
 So write `z − origin = q U`, where U is a constant unit upper triangle that leaves the columns of q
 nearly orthogonal, and differentiate the sums of q. Any U gives the same function of the rows, and
 only the rounding differs. A group takes its U from its own sums. The windows of a block share
-their sums, and so take the U of the last of them, if that suits them better than none.
+their sums, and so choose among the U of a few of them, or none.
 """
 
 import math
@@ -16,12 +16,12 @@ from typing import NamedTuple
 import numpy as np
 
 from .._kernels import trees
-from .._kernels.arrays import Array, choose, constant, finite, nonzero, only
+from .._kernels.arrays import Array, constant, finite, nonzero, only
 from .._kernels.factorisations import solve_upper
 from .._kernels.lazy import jax, jnp, lax
-from .._kernels.loops import fold, varying_like
+from .._kernels.loops import fold, scan, varying_like
 from .._kernels.products import diagonal, dot, identity_like, matmul, vecmat
-from .._stages.packed import Packed
+from .._stages.packed import TALLIES, Packed
 from .._stages.rows import Rows
 from .._stages.spec import Spec
 from .batching import any_in_batch
@@ -30,33 +30,32 @@ from .batching import any_in_batch
 LEAST_PIVOT = 128
 # A basis costs a pass over the rows, so it must save at least this factor of rounding.
 LEAST_GAIN = 1000
+# So many bases serve the windows on both sides of an outlier, or of a change in the slopes.
+OFFERS = 2
 
 
 class Sharing(NamedTuple):
-    """Which problems may be summed together in one pass, and in whose basis."""
+    """Blocks of problems that are summed together, and so in one basis.
 
-    owners: Array  # [passes, rows]: the problem in whose basis each pass takes each row
-    turn: Array  # [problems]: the pass that takes all of a problem's rows in one basis
-    reference: Array  # [problems]: the owner of that basis
+    Blocks that have rows in common take turns: block b is summed in turn `b % turns`.
+    """
+
+    block: Array  # [problems]
+    served: Array  # [turns, rows]: the block for which each turn takes each row
 
     @classmethod
     def of_groups(cls, codes: Array, count: int) -> "Sharing":
-        own = jnp.arange(count, dtype=jnp.int32)
-        return cls(jnp.minimum(codes, count - 1)[None], jnp.zeros_like(own), own)
+        return cls(jnp.arange(count, dtype=jnp.int32), jnp.minimum(codes, count - 1)[None])
 
     @classmethod
     def of_windows(cls, heads: Array, position: Array) -> "Sharing":
         """For blocks that begin at the rows `heads`, and windows that end at each `position`.
 
-        A window lies in its own block and the one before, so even and odd blocks take turns.
+        A window lies in its own block and the one before, so there are two turns.
         """
-        n = len(position)
-        block = jnp.zeros(n, jnp.int32).at[heads].set(1).cumsum(dtype=jnp.int32) - 1
-        problem = jnp.zeros_like(position).at[position].set(jnp.arange(n, dtype=position.dtype))
-        last = problem[jnp.append(heads[1:], n) - 1]
-        served = block[None] + (block[None] + np.arange(2, dtype=np.int32)[:, None]) % 2
-        owners = last[jnp.minimum(served, len(heads) - 1)]
-        return cls(owners, block[position] % 2, last[block[position]])
+        block = jnp.zeros(len(position), jnp.int32).at[heads].set(1).cumsum(dtype=jnp.int32) - 1
+        served = jnp.stack([block + block % 2, block + (block + 1) % 2])
+        return cls(block[position], jnp.minimum(served, len(heads) - 1))
 
 
 class Table(NamedTuple):
@@ -74,33 +73,58 @@ class Basis(NamedTuple):
     U: Array  # [problems, p + 1, p + 1]
 
 
+class _Choice(NamedTuple):
+    """For each problem: what its basis gains, which that is, and the pass that sums in it."""
+
+    gain: Array
+    owner: Array
+    turn: Array
+
+
 def rebased_sums(table: Table, sums: Packed, spec: Spec) -> tuple[Packed, Basis]:
     """The sums of q as a function of the rows, and each problem's basis. `sums` are those of z."""
-    owners, turn, reference = table.sharing
-    mean, gram, weight = _centred(constant(sums), spec)
-    own = Basis(mean, _eliminated(gram))
-    offered = trees.map(lambda a: a[reference], own)
-    helps = _gain(offered, mean, gram, weight) > math.log(LEAST_GAIN)
-    none = Basis(jnp.zeros_like(mean), identity_like(gram))
-
-    # One more pass takes the rows as they are, for the problems that no basis helps.
-    bases = trees.map(lambda a, b: jnp.concatenate([a, b[:1]]), own, none)
-    turn = jnp.where(helps, turn, len(owners))
-    owners = jnp.concatenate([owners, jnp.full_like(owners[:1], len(mean))])
+    bases, (_, owner, turn), owners = _chosen_bases(constant(sums), table.sharing, spec)
     blank = varying_like(trees.map(jnp.zeros_like, sums), table.rows)
 
     def visit(total: Packed, item: tuple[Array, Array]) -> Packed:
-        number, owner = item
+        number, by_row = item
 
         @jax.checkpoint
         def add_up() -> Packed:
-            return varying_like(table.add_up(_in_bases(table.rows, bases, owner)), blank)
+            return varying_like(table.add_up(_in_bases(table.rows, bases, by_row)), blank)
 
         found = lax.cond(any_in_batch(turn == number), add_up, lambda: blank)
         return trees.map(lambda new, old: only((turn == number)[None], new, old), found, total)
 
     found = fold(visit, blank, (jnp.arange(len(owners), dtype=jnp.int32), owners))
-    return found, trees.map(lambda a, b: choose(helps, a, b), offered, none)
+    return found, trees.map(lambda a: a[owner], bases)
+
+
+def _chosen_bases(sums: Packed, sharing: Sharing, spec: Spec) -> tuple[Basis, _Choice, Array]:
+    """Some bases, each problem's choice, and `[passes, rows]` the basis that each row is taken in.
+
+    Pass 0 takes the rows as they are, by the last basis.
+    """
+    (block, served), (mean, gram, weight) = sharing, _centred(sums, spec)
+    own, index = Basis(mean, _eliminated(gram)), jnp.arange(len(mean), dtype=jnp.int32)
+    # A problem with no rows to spare has no residual to lose, and its basis suits no other.
+    has_residual = sums.totals[-TALLIES] >= gram.shape[-1] + spec.intercept
+    enough = only(has_residual, _gain(own, mean, gram, weight) - math.log(LEAST_GAIN), 0)
+
+    def offer(state: _Choice, number: Array) -> tuple[_Choice, Array]:
+        """Offer each block the basis of the last of its problems that still needs one."""
+        is_needy = state.gain < enough
+        last = jnp.zeros_like(index).at[block].max(only(is_needy, index, 0))
+        gain = _gain(trees.map(lambda a: a[last[block]], own), mean, gram, weight)
+        takes, due = is_needy & (gain > state.gain), 1 + number * len(served) + block % len(served)
+        offered = _Choice(gain, last[block], due)
+        return trees.map(lambda new, old: only(takes, new, old), offered, state), last[served]
+
+    start = _Choice(jnp.zeros_like(enough), jnp.full_like(index, len(index)), jnp.zeros_like(index))
+    choice, owners = scan(offer, start, jnp.arange(OFFERS, dtype=jnp.int32))
+    owners = jnp.concatenate([jnp.full_like(served[:1], len(index)), *owners])
+    none = Basis(jnp.zeros_like(mean[:1]), identity_like(gram[:1]))
+    return trees.map(lambda a, b: jnp.concatenate([a, b]), own, none), choice, owners
 
 
 def _centred(sums: Packed, spec: Spec) -> tuple[Array, Array, Array]:
@@ -144,7 +168,7 @@ def _gain(basis: Basis, mean: Array, gram: Array, weight: Array) -> Array:
 def _in_bases(rows: Rows, bases: Basis, owner: Array) -> Rows:
     """The q of each row, by substitution, which unlike a product with U⁻¹ is backward stable."""
     z = jnp.concatenate([rows.X, rows.Y], -1) - bases.origin[owner]
-    index = np.arange(z.shape[-1], dtype=np.int32)
+    index = jnp.arange(z.shape[-1], dtype=jnp.int32)
 
     @jax.checkpoint  # Otherwise reverse mode would keep a copy of U for each row.
     def step(z: Array, k: Array) -> Array:

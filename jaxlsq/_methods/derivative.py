@@ -29,7 +29,7 @@ from .._stages.wide import row_system
 from .bases import Table, rebased_sums
 from .batching import any_in_batch, batched
 from .deferred import differentiable, vanishing
-from .design import Design, GramDesign
+from .design import Design, GramDesign, without_fills
 from .krylov import Iterate, Operator, conjugate_gradients, default_steps, unguarded_length
 from .ladder import Ladder
 from .targets import each_design_once
@@ -58,6 +58,7 @@ def with_factor_derivatives(solved: Solved, source: Dense) -> Solved:
 
     def model(data: tuple[Solved, Dense]) -> Fields:
         solved, source = data
+        source = source.replace(rows=without_fills(source.rows))
         shared = Design.of(source, solved, _failed(solved), is_clean=False)
         return _factor_models(solved.factor, shared, source.spec)
 
@@ -96,6 +97,7 @@ def _failed(solved: Solved) -> Array:
 
 def _from_rows(data: tuple[Solved, Dense]) -> Fields:
     (solved, source), failed = data, _failed(data[0])
+    source = source.replace(rows=without_fills(source.rows))
     start = choose(failed, 0, solved.coef)
 
     def describe(is_clean: bool) -> Design:
@@ -113,6 +115,7 @@ def _from_rows(data: tuple[Solved, Dense]) -> Fields:
 
 def _from_sums(data: tuple[Solved, Packed, Table, Spec]) -> Fields:
     (solved, sums, table, spec), failed = data, _failed(data[0])
+    table = table._replace(rows=without_fills(table.rows))
     design = varying_like(GramDesign.of_sums(*rebased_sums(table, sums, spec), spec))
     coef = coef_model(lambda _: design, solved.factor, choose(failed, 0, solved.coef), failed)
     return _models(solved, spec, design, design, coef)

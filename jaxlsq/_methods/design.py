@@ -12,10 +12,26 @@ from .._kernels.products import dot, einsum, matvec, vecmat
 from .._sources.dense import Dense
 from .._stages.normal import common_shift
 from .._stages.packed import Packed
-from .._stages.rows import Drop
+from .._stages.rows import Drop, Rows
 from .._stages.solved import Solved
 from .._stages.spec import Spec
 from .bases import Basis
+
+
+def without_fills(rows: Rows) -> Rows:
+    """With NaN for each number that is too large to square, and that a weight of 0 leaves out.
+
+    Its row then has no derivative, where otherwise zero times infinity would spoil them all.
+    """
+    if rows.weights is None:
+        return rows
+    is_used = (rows.weights != 0)[..., None]
+
+    def cleaned(a: Array) -> Array:
+        shared = tuple(axis for axis, size in enumerate(a.shape) if size == 1)
+        return only(is_used.any(shared, keepdims=True) | jnp.isfinite(constant(a) ** 2), a)
+
+    return rows.replace(X=cleaned(rows.X), Y=cleaned(rows.Y))
 
 
 @trees.register

@@ -134,7 +134,8 @@ class _Sample(NamedTuple):
     @classmethod
     def of(cls, source: Dense, state: State, plane: Plane, failed: Array) -> "_Sample":
         rows, xp, w = source.rows, namespace(failed), source.rows.row_weights()
-        X, y = (finite(a.astype(rows.dtype, copy=False)) for a in (rows.X, rows.Y[..., 0]))
+        X, Y = (finite(rows.measured(a, None, w)) for a in (rows.X, rows.Y))
+        y = Y[..., 0]
         sqrt_w = xp.where(
             failed[..., None], 0, xp.ones_like(y) if w is None else safe_sqrt(finite(w))
         )
