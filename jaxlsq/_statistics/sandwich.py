@@ -13,10 +13,11 @@ from typing import NamedTuple
 import numpy as np
 
 from .._kernels import trees
-from .._kernels.arrays import Array, finite, is_jax, join, namespace, nonzero, only, pad
+from .._kernels.arrays import Array, constant, finite, is_jax, join, namespace, nonzero, only, pad
 from .._kernels.platforms import tuning
 from .._kernels.products import cross, dot, matmul, matvec
 from .._kernels.reductions import moving_sums, sum_by_code
+from .._methods.design import without_fills
 from .._runners.passes import add_up
 from .._runners.runner import Runner, Work
 from .._sources.dense import Dense
@@ -173,6 +174,14 @@ class _Fitted(NamedTuple):
             assert self.y_mean is not None
             origin = Origin(self.centre.shift, self.y_mean[..., None])
         X, Y, w = rows.counted(origin)
+        if is_jax(X) and rows.weights is not None:
+            # A row of weight 0 stays in, for the one-sided derivative in that weight.
+            stays = (rows.weights == 0) & without_fills(rows).is_sound(with_targets=True)
+            x, y = origin or (None, None)
+            X, Y = (
+                only(stays[..., None], rows.measured(given, mean, None), counted)
+                for given, mean, counted in ((rows.X, x, X), (rows.Y, y, Y))
+            )
         w = namespace(X).ones(X.shape[:-1], X.dtype) if w is None else finite(w)
         return finite(X), finite(Y[..., 0]), w
 
@@ -216,7 +225,8 @@ def _rest(rows: Rows, fitted: _Fitted) -> Array:
     assert fitted.centre is not None and fitted.y_mean is not None
     w, sqrt_weight = rows.row_weights(), nonzero(fitted.centre.sqrt_weight)
     y = finite(rows.measured(rows.Y, fitted.y_mean[..., None], w)[..., 0])
-    return ((1 if w is None else finite(w)) / sqrt_weight[..., None] * y).sum(-1) / sqrt_weight
+    share = (1 if w is None else finite(w)) / sqrt_weight[..., None]
+    return constant((share * y).sum(-1) / sqrt_weight)
 
 
 def _whitened(rows: Rows, fitted: _Fitted, rest: Array | None) -> Whitened:
@@ -224,8 +234,12 @@ def _whitened(rows: Rows, fitted: _Fitted, rest: Array | None) -> Whitened:
     if centre is not None and rest is not None:
         X, y = X - centre.offset[..., None, :], y - rest[..., None]
     r = (y - matvec(X, fitted.coef) if X.shape[-1] else y) / nonzero(fitted.residual)[..., None]
-    if centre is None:
-        return Whitened(matmul(X, fitted.root), r, w, fitted.nobs, fitted.df)
-    z = matmul(X, pad(fitted.root, -1, before=1))
-    first = pad(1 / nonzero(centre.sqrt_weight)[..., None], -1, after=fitted.root.shape[-1])
-    return Whitened(z + first[..., None, :], r, w, fitted.nobs, fitted.df)
+    z = matmul(X, fitted.root if centre is None else pad(fitted.root, -1, before=1))
+    if centre is not None:
+        first = pad(1 / nonzero(centre.sqrt_weight)[..., None], -1, after=fitted.root.shape[-1])
+        z = z + first[..., None, :]
+    if is_jax(z) and rows.weights is not None:
+        # A weight of 0 cannot cancel a square that has overflowed.
+        is_tame = (w != 0) | namespace(z).isfinite(dot(z, z) * (1 + r * r))
+        z, r = only(is_tame[..., None], z, 0), only(is_tame, r, 0)
+    return Whitened(z, r, w, fitted.nobs, fitted.df)
