@@ -9,6 +9,7 @@ import re
 import socket
 import subprocess
 import sys
+import warnings
 
 import jax
 import numpy as np
@@ -41,6 +42,14 @@ def run(*commands):
 
 def test_several_devices():
     run(["devices"])
+
+
+def test_explicit_axes():
+    run(["explicit"])
+
+
+def test_inside_shard_map():
+    run(["mapped"])
 
 
 def test_two_processes():
@@ -96,6 +105,130 @@ def devices():
     close(stderr, np.linalg.norm(solver * (y - A @ solver @ y), axis=1), rtol=1e-10)
 
 
+def hard_batch():
+    """Four problems: plain, with κ near 1e3, with a repeated column, and with a gap."""
+    rng = np.random.default_rng(0)
+    X = rng.normal(size=(4, 24, 2))
+    X[1, :, 1] = X[1, :, 0] + 1e-3 * X[1, :, 1]
+    X[2, :, 1] = X[2, :, 0]
+    y = X.sum(-1) + rng.standard_t(3, (4, 24))
+    y[3, 5] = np.nan
+    return X, y
+
+
+def assert_same(found, expected):
+    """`expected` comes from the NumPy route, which has no devices."""
+    for name, values in expected.items():
+        close(found[name], values, rtol=1e-7, atol=1e-10, err_msg=name)
+
+
+def total(fields):
+    return sum(jax.numpy.nansum(values) for values in fields.values())
+
+
+def assert_gradient(gradient, function, at, step=1e-5):
+    move = np.random.default_rng(1).normal(size=at.shape)
+    up, down = (sum(map(np.nansum, function(at + h * move).values())) for h in (step, -step))
+    close((np.asarray(gradient) * move).sum(), (up - down) / (2 * step), rtol=1e-6)
+
+
+def explicit():
+    """On a mesh as `jax.make_mesh` gives it, and with none set."""
+    jax.config.update("jax_num_cpu_devices", 4)
+    mesh, (X, y) = jax.make_mesh((4,), ("d",)), hard_batch()
+
+    def split(a, *spec):
+        return jax.device_put(a, NamedSharding(mesh, P(*spec)))
+
+    def statistics(f, X, y):
+        fields = {name: getattr(f, name) for name in ("params", "stderr", "fvalue")}
+        fields |= {"first": f[0].params, "some": f[[1, 3]].stderr, "residuals": f.residuals(X, y)}
+        return fields | {"studentised": jaxlsq.diagnose(f, X, y).studentised}
+
+    def by_problems(X, y):
+        f = jaxlsq.fit(X, y, missing="drop")
+        return statistics(f, X, y) | {"adjusted": jaxlsq.adjust_pvalues(f.r2)}
+
+    found = jax.jit(by_problems)(split(X, "d"), split(y, "d"))
+    assert_same(found, by_problems(X, y))
+    assert found["fvalue"].sharding.spec == P("d")
+
+    def by_targets(Y):
+        f = jaxlsq.fit(X[0], Y, missing="drop", method="qr")
+        fields = statistics(f, X[0], Y)
+        return total(fields) if isinstance(Y, jax.Array) else None, fields
+
+    gradient, found = jax.jit(jax.grad(by_targets, has_aux=True))(split(y.T, None, "d"))
+    assert_same(found, by_targets(y.T)[1])
+    assert_gradient(gradient, lambda Y: by_targets(Y)[1], y.T)
+
+    def robust(X, y):
+        f = jaxlsq.fit_robust(X, y, missing="drop", tol=1e-12)
+        return {name: getattr(f, name) for name in ("status", "params", "stderr", "weights")}
+
+    by_rows = split(X, None, "d"), split(y, None, "d")
+    assert_same(robust(*by_rows), robust(X, y))
+    assert np.asarray(jaxlsq.fit(*by_rows, method="qr", missing="drop").rung).tolist() == [3] * 4
+
+    def mapped(X, y):
+        return {"params": jaxlsq.fit(X, y, missing="drop", method="qr").params}
+
+    assert_same(jax.vmap(mapped)(split(X, "d"), split(y, "d")), mapped(X, y))
+
+    # JAX checks shardings as it traces, so the rest need not be compiled.
+    for spec in (("d",), (None, "d")):
+        arrays = split(X, *spec), split(y, *spec)
+        windows = jax.eval_shape(lambda X, y: jaxlsq.fit_rolling(X, y, 6).predict(X), *arrays)
+        assert windows.shape == y.shape
+    labels = np.arange(24) % 3
+    groups = jax.eval_shape(
+        lambda X, y: jaxlsq.fit_groups(X, y, labels).predict_interval(X, groups=labels),
+        *(split(a[0], "d") for a in (X, y)),
+    )
+    assert groups.shape == (24, 2)
+
+
+def mapped():
+    """With the defaults of `shard_map`, which checks what varies from device to device."""
+    jax.config.update("jax_num_cpu_devices", 4)
+    mesh, (X, y) = jax.make_mesh((4,), ("d",), (AxisType.Auto,)), hard_batch()
+    y = np.nan_to_num(y)
+
+    def on_each(function, *in_specs):
+        return jax.shard_map(function, mesh=mesh, in_specs=in_specs or P("d"), out_specs=P("d"))
+
+    def shifted(X, y, shift):
+        return {"coef": jaxlsq.lstsq(X, y + shift[None]).coef}
+
+    def loss(shift):
+        fields = on_each(shifted, P("d"), P("d"), P())(X, y, shift)
+        return total(fields), fields
+
+    # Only some devices take the branch that repairs, and all share `shift`.
+    gradient, found = jax.jit(jax.grad(loss, has_aux=True))(np.zeros(24))
+    solvers = np.linalg.pinv(X)
+    close(found["coef"], (solvers @ y[..., None])[..., 0], rtol=1e-9)
+    close(gradient, solvers.sum((0, 1)), atol=1e-9)
+
+    def tables(X, y):
+        groups = jaxlsq.fit_groups(X[0], y[0], np.arange(24) % 2)
+        return {"groups": groups.stderr[None], "windows": jaxlsq.fit_rolling(X, y, 6).params}
+
+    alone = [tables(X[i : i + 1], y[i : i + 1]) for i in range(4)]
+    assert_same(jax.jit(on_each(tables))(X, y), jax.tree.map(lambda *a: np.concatenate(a), *alone))
+
+    def others(X, y):
+        coefs = {method: jaxlsq.lstsq(X, y, method=method).coef for method in ("gd", "cg")}
+        return coefs | {
+            "robust": jaxlsq.fit_robust(X, y).coef,
+            "path": jaxlsq.ridge_cv(X, y).fit.coef,
+            "windows": jaxlsq.fit_rolling(X, y, 6).coef,
+        }
+
+    # Those checks are made as JAX traces, so the rest need not be compiled.
+    assert jax.eval_shape(jax.grad(lambda X: total(on_each(others)(X, y))), X).shape == X.shape
+
+
 def process(address, rank):
     jax.distributed.initialize(address, 2, int(rank), coordinator_bind_address=address)
     split = NamedSharding(jax.make_mesh((2,), ("d",), (AxisType.Auto,)), P("d"))
@@ -107,4 +240,6 @@ def process(address, rank):
 
 
 if __name__ == "__main__":
-    {"devices": devices, "process": process}[sys.argv[1]](*sys.argv[2:])
+    warnings.simplefilter("ignore", jaxlsq.FitWarning)
+    scenarios = {each.__name__: each for each in (devices, explicit, mapped, process)}
+    scenarios[sys.argv[1]](*sys.argv[2:])
