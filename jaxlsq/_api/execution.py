@@ -10,7 +10,7 @@ import numpy as np
 from .._inputs.call import Call
 from .._inputs.options import check_summary
 from .._kernels.arrays import Array, is_jax
-from .._kernels.lazy import jax
+from .._kernels.lazy import Tracer, jax
 from .._kernels.loops import varying_like
 from .._methods.ladder import Ladder
 from .._methods.solve import AcrossRows
@@ -18,6 +18,7 @@ from .._methods.targets import without_targets
 from .._runners.compiling import compiled, has_tracers, in_host_memory, through_numpy
 from .._runners.host import Host
 from .._runners.partitioning import on_their_mesh, partitioned
+from .._runners.picking import spread
 from .._runners.traced import Traced
 from .._sources.shards import Placement
 from .._status import Status
@@ -88,9 +89,19 @@ def _traced(call: Call, *extras: Any, job: Job[T], placement: Placement | None) 
 
 
 def _as_asked(results: Any, call: Call) -> Any:
+    if _is_mapped(status := _status(results)):
+        results = spread(results, status.shape)
     if call.layout.several_targets:
         return results
     return without_targets(results, _status(results).ndim - 1)
+
+
+def _is_mapped(status: Array) -> bool:
+    """Whether `shard_map` will join it to those of other devices.
+
+    An axis of length 1 that problems share would then get one entry for each device.
+    """
+    return isinstance(status, Tracer) and bool(jax.typeof(status).manual_axis_type.varying)
 
 
 def _status(results: Any) -> Array:
@@ -100,4 +111,5 @@ def _status(results: Any) -> Array:
 def rows_given(count: int | np.ndarray, status: Array) -> Array:
     """How many rows all the problems were given, or each, as an array that goes with `status`."""
     counts = np.array(count, np.int32, ndmin=status.ndim)
+    counts = np.broadcast_to(counts, status.shape) if _is_mapped(status) else counts
     return jax.device_put(counts) if is_jax(status) else counts

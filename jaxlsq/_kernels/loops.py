@@ -34,12 +34,24 @@ def varying_like(tree: T, *others: Any) -> T:
     return trees.map(widen, tree)
 
 
+def any_in_batch(flags: Array) -> Array:
+    """`flags.any()`, taken over mapped axes too, so that a `cond` on it stays lazy under `vmap`."""
+    call = jax.custom_batching.custom_vmap(lambda flags: flags.any())
+    call.def_vmap(lambda size, mapped, flags: (any_in_batch(flags), False))
+    return call(flags)
+
+
 def cond(holds: Array, if_true: Callable[[], T], if_false: Callable[[], T]) -> T:
-    if is_jax(holds):
-        return lax.cond(
-            holds, lambda: varying_like(if_true(), holds), lambda: varying_like(if_false(), holds)
-        )
-    return if_true() if holds else if_false()
+    if not is_jax(holds):
+        return if_true() if holds else if_false()
+    return lax.cond(
+        holds, lambda: varying_like(if_true(), holds), lambda: varying_like(if_false(), holds)
+    )
+
+
+def if_any(flags: Array, careful: Callable[[], T], quick: Callable[[], T]) -> T:
+    """`careful()` if any flag is set, even in a neighbour under `vmap`, and otherwise `quick()`."""
+    return cond(any_in_batch(flags) if is_jax(flags) else flags.any(), careful, quick)
 
 
 def while_loop(going: Callable[[T], Any], step: Callable[[T], T], state: T) -> T:

@@ -18,13 +18,12 @@ import numpy as np
 from .._kernels import trees
 from .._kernels.arrays import Array, constant, finite, nonzero, only
 from .._kernels.factorisations import solve_upper
-from .._kernels.lazy import jax, jnp, lax
-from .._kernels.loops import fold, scan, varying_like
+from .._kernels.lazy import jax, jnp
+from .._kernels.loops import fold, if_any, scan, varying_like
 from .._kernels.products import diagonal, dot, identity_like, matmul, vecmat
 from .._stages.packed import TALLIES, Packed
 from .._stages.rows import Rows
 from .._stages.spec import Spec
-from .batching import any_in_batch
 
 # What is left of a column's square is only rounding if it is under this many eps of the whole.
 LEAST_PIVOT = 128
@@ -91,9 +90,9 @@ def rebased_sums(table: Table, sums: Packed, spec: Spec) -> tuple[Packed, Basis]
 
         @jax.checkpoint
         def add_up() -> Packed:
-            return varying_like(table.add_up(_in_bases(table.rows, bases, by_row)), blank)
+            return table.add_up(_in_bases(table.rows, bases, by_row))
 
-        found = lax.cond(any_in_batch(turn == number), add_up, lambda: blank)
+        found = if_any(turn == number, add_up, lambda: blank)
         return trees.map(lambda new, old: only((turn == number)[None], new, old), found, total)
 
     found = fold(visit, blank, (jnp.arange(len(owners), dtype=jnp.int32), owners))

@@ -3,7 +3,7 @@
 from collections.abc import Callable
 from typing import TypeVar
 
-from .._kernels.arrays import Array, constant, is_jax
+from .._kernels.arrays import constant, is_jax
 from .._kernels.lazy import jax
 from .._sources.dense import Dense
 
@@ -23,10 +23,3 @@ def batched(solve: Callable[[Dense], T], source: Dense) -> T:
         return jax.tree.map(lambda a, v: a if v else a[0], solved, varies), varies
 
     return call(constant(source))
-
-
-def any_in_batch(flags: Array) -> Array:
-    """`flags.any()`, taken over mapped axes too, so that a `cond` on it stays lazy under `vmap`."""
-    call = jax.custom_batching.custom_vmap(lambda flags: flags.any())
-    call.def_vmap(lambda size, mapped, flags: (any_in_batch(flags), False))
-    return call(flags)

@@ -17,7 +17,7 @@ from .._kernels import trees
 from .._kernels.arrays import Array, choose, constant, finite, nonzero, only, safe_sqrt, variation
 from .._kernels.factorisations import inverse_cholesky, svd
 from .._kernels.lazy import jax, jnp, lax
-from .._kernels.loops import varying_like
+from .._kernels.loops import any_in_batch, varying_like
 from .._kernels.products import dot, identity_like, matmul, matvec, vecmat
 from .._runners.traced import Traced
 from .._sources.dense import Dense
@@ -27,7 +27,7 @@ from .._stages.solved import Factor, Solved
 from .._stages.spec import Keep, Spec
 from .._stages.wide import row_system
 from .bases import Table, rebased_sums
-from .batching import any_in_batch, batched
+from .batching import batched
 from .deferred import differentiable, vanishing
 from .design import Design, GramDesign, without_fills
 from .krylov import Iterate, Operator, conjugate_gradients, default_steps, unguarded_length

@@ -13,7 +13,7 @@ import numpy as np
 
 from .._kernels import sizes, trees
 from .._kernels.arrays import Array, choose, finite, is_jax, namespace, nonzero, only
-from .._kernels.loops import cond, varying_like, while_loop
+from .._kernels.loops import if_any, varying_like, while_loop
 from .._kernels.products import by_columns, dot, matvec, minus_row
 from .._kernels.selection import middle_values
 from .._methods.batching import batched
@@ -250,7 +250,7 @@ def _step(
         shift,
     )
     before, r = r, plane.residuals(X, rows.Y[..., 0])
-    plane, r = cond(first.any(), lambda: _tamed(plane, r, rows, least, first), lambda: (plane, r))
+    plane, r = if_any(first, lambda: _tamed(plane, r, rows, least, first), lambda: (plane, r))
     moved = only(counts, weight * (sqrt_w * abs(r - before) - rounding), 0).max(-1)
     noise = rounding.sum(-1) / state.factor.nobs.astype(r.dtype)
     moved = xp.maximum(moved, abs(found - scale)) - noise

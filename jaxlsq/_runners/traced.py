@@ -7,7 +7,7 @@ from typing import Any, NamedTuple, TypeVar
 from .._kernels import trees
 from .._kernels.arrays import Array, choose
 from .._kernels.lazy import JaxArray, jax, jnp, lax
-from .._kernels.loops import cond, varying_like, while_loop
+from .._kernels.loops import if_any, varying_like, while_loop
 from .._kernels.platforms import device_tuning
 from .picking import flatten, pick, spread
 from .runner import Span, Step, TracedSource, Work
@@ -81,7 +81,7 @@ class Traced(NamedTuple):
             return trees.map(lambda a, b: choose(flags, a, b), new, state)
 
         if size >= count:
-            return cond(flags.any(), redo_all, lambda: state)
+            return if_any(flags, redo_all, lambda: state)
         flat = trees.map(lambda a: flatten(a, batch), state)
         return _unflatten(update(redo, flat, flags.ravel(), size), batch)
 
@@ -93,7 +93,7 @@ def update(function: Callable[[Array], T], state: T, flags: Array, size: int) ->
     def step(carry: tuple[Array, Array, T]) -> tuple[Array, Array, T]:
         done, queue, state = carry
         # The first trip makes the queue, so that with no flags there is one decision to wait for.
-        queue = cond(done == 0, lambda: _flagged_first(flags), lambda: queue)
+        queue = if_any(done == 0, lambda: _flagged_first(flags), lambda: queue)
         # A short last tile repeats an entry, and writes the same result again.
         index = queue[jnp.minimum(done + jnp.arange(size, dtype=jnp.int32), total - 1)]
 

@@ -140,5 +140,6 @@ class Placement:
         """Let XLA partition `function`. It does that well for derivatives and sandwiches."""
         if not self.is_explicit:
             return function(source)
+        axes = self.mesh.explicit_axes
         everywhere = jax.sharding.NamedSharding(self.mesh, jax.sharding.PartitionSpec())
-        return jax.sharding.auto_axes(function, out_sharding=everywhere)(source)
+        return jax.sharding.auto_axes(function, axes=axes, out_sharding=everywhere)(source)

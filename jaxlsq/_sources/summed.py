@@ -8,7 +8,7 @@ from .._kernels import sizes, trees
 from .._kernels.arrays import Array
 from .._kernels.gram import Moments
 from .._kernels.lazy import jax, jnp, lax
-from .._kernels.loops import cond
+from .._kernels.loops import if_any
 from .._kernels.platforms import device_tuning
 from .._runners.picking import pick
 from .._runners.runner import Selection, Span, Work
@@ -63,7 +63,7 @@ class Summed:
             order, start, stop = trees.map(jnp.zeros_like, jax.eval_shape(self.spans))
             return self.tree._replace(table=None, order=order), start, stop  # type: ignore[arg-type]
 
-        tree, start, stop = cond(flags.any(), grow, idle)
+        tree, start, stop = if_any(flags, grow, idle)
         return FromTree(tree._replace(table=self.tree.table), self.spec, start, stop)
 
 
