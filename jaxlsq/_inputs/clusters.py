@@ -7,7 +7,7 @@ import numpy as np
 
 from .._kernels.arrays import Array, is_jax, power_of_two
 from .._kernels.lazy import JaxArray, Tracer, jnp
-from .._runners.compiling import compiled
+from .._runners.compiling import compiled_anywhere
 from .._statistics.sandwich import HAC, HC, Cluster, Clustered, Kind
 from .arguments import Layout
 from .frames import check_indexes, factorise
@@ -43,7 +43,9 @@ def cluster_codes(
     if layout.device and is_jax(*groups):
         if any(is_jax(labels) and labels.dtype.kind not in "biu" for labels in groups):
             raise TypeError("the groups of Cluster must be integers when they are JAX arrays")
-        codes = compiled(_device_codes, *(g if is_jax(g) else _host_codes(g) for g in groups))
+        codes = compiled_anywhere(
+            _device_codes, *(g if is_jax(g) else _host_codes(g) for g in groups)
+        )
         return codes, (max(n, 1),) * codes.shape[-1]
     ways = list(np.broadcast_arrays(*map(_host_codes, groups)))
     if len(ways) == 2:

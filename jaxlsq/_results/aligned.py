@@ -10,7 +10,7 @@ from .._inputs.conversion import ArrayInput, LabelInput, RowsInput
 from .._inputs.keys import encode, locate, sort_rows
 from .._kernels import trees
 from .._kernels.arrays import Array, NumpyOrJax, lift, namespace, only
-from .._kernels.lazy import JaxArray, Tracer, jax
+from .._kernels.lazy import JaxArray, Tracer
 from .._runners.compiling import portable
 from .._stages.solved import Solved
 from . import indexing, new_rows
@@ -104,8 +104,14 @@ class GroupFit(_Aligned):
         if keys.values.dtype.kind not in "iu" or groups.ndim != 1:
             raise TypeError("groups can be traced only if the keys are one column of integers")
         order = keys.values.argsort()
-        found = jax.numpy.searchsorted(known := jax.numpy.asarray(keys.values[order]), groups)
-        return jax.numpy.where(known[found] == groups, jax.numpy.asarray(order)[found], -1)
+        return _look_up(keys.values[order], order, groups)
+
+
+@portable
+def _look_up(known: Array, places: Array, groups: Array) -> Array:
+    """The place of each of the `groups` among the sorted `known` keys, or −1."""
+    found = namespace(groups).searchsorted(known, groups)
+    return only(known[found] == groups, places[found], -1)
 
 
 @trees.register

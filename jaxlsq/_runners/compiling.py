@@ -80,6 +80,12 @@ def through_numpy(function: Callable[..., T], *arguments: Any) -> T:
         return jax.device_put(result, device if committed else None)
 
 
+def compiled_anywhere(function: Callable[..., T], /, *arguments: Any, **static: Any) -> T:
+    """`compiled`, for arrays that may be sharded in any way."""
+    with on_their_mesh(arguments):
+        return compiled(_partitioned, *arguments, function=function, **static)
+
+
 def _partitioned(*arguments: Any, function: Callable[..., T], **static: Any) -> T:
     return partitioned(function, *arguments, **static)
 
@@ -103,7 +109,6 @@ def portable(function: F) -> F:
         size = sum(a.size * a.dtype.itemsize for a in arrays)
         if size * sizes.JAX_WEIGHT <= sizes.MODEST_BYTES and in_host_memory(arrays):
             return through_numpy(functools.partial(quietly, **static), *arguments)
-        with on_their_mesh(arrays):
-            return compiled(_partitioned, *arguments, function=function, **static)
+        return compiled_anywhere(function, *arguments, **static)
 
     return call  # type: ignore[return-value]

@@ -6,7 +6,7 @@ import numpy as np
 
 from .._kernels.arrays import Array, choose, lift, namespace, nonzero
 from .._kernels.factorisations import inverse_cholesky, solve_upper, svd
-from .._kernels.loops import cond, while_loop
+from .._kernels.loops import if_any, while_loop
 from .._kernels.products import diagonal_matrix, identity_like, matmul, norm, vecmat
 from .spec import DEFAULT_RCOND_IN_EPS
 
@@ -93,7 +93,7 @@ def invert(
         def where_in_doubt() -> Inverse:
             return Inverse(*(choose(sure, a, b) for a, b in zip(direct, by_svd(), strict=True)))
 
-        inverse = cond(sure.all(), lambda: direct, where_in_doubt)
+        inverse = if_any(~sure, where_in_doubt, lambda: direct)
     return inverse._replace(
         root=inverse.root / scale[..., None], coef=inverse.coef / scale[..., None, :]
     )
@@ -121,10 +121,10 @@ def _truncated(
         SVD_ERROR[R.dtype.itemsize] * eps * s[..., :1], MARGIN * dropped.max(-1)[..., None]
     )
     full = rank == R.shape[-1]
-    Z, identified = cond(
-        full.all(),
-        lambda: (Vt.mT, xp.ones((*rank.shape, 1 + R.shape[-1]), bool)),
+    Z, identified = if_any(
+        ~full,
         lambda: _least_norm(Vt, kept, probe, lengths, noise * reciprocal.max(-1)),
+        lambda: (Vt.mT, xp.ones((*rank.shape, 1 + R.shape[-1]), bool)),
     )
     # Least norm gives way to right fitted values, which a large root would spoil.
     modest = xp.abs(Z * reciprocal).max((-2, -1)) * DEFAULT_RCOND_IN_EPS * eps < 1
