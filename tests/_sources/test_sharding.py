@@ -180,12 +180,15 @@ def explicit():
         arrays = split(X, *spec), split(y, *spec)
         windows = jax.eval_shape(lambda X, y: jaxlsq.fit_rolling(X, y, 6).predict(X), *arrays)
         assert windows.shape == y.shape
-    labels = np.arange(24) % 3
+    table = [split(a, "d") for a in (X[0], y[0], np.arange(24) % 3)]
     groups = jax.eval_shape(
-        lambda X, y: jaxlsq.fit_groups(X, y, labels).predict_interval(X, groups=labels),
-        *(split(a[0], "d") for a in (X, y)),
+        lambda X, y, g: jaxlsq.fit_groups(X, y, g, num_groups=3).predict_interval(X, groups=g),
+        *table,
     )
-    assert groups.shape == (24, 2)
+    clustered = jax.eval_shape(
+        lambda X, y, g: jaxlsq.fit(X, y, cov=jaxlsq.Cluster(g), method="qr").stderr, *table
+    )
+    assert groups.shape == (24, 2) and clustered.shape == (3,)
 
 
 def mapped():
@@ -222,8 +225,14 @@ def mapped():
         return coefs | {
             "robust": jaxlsq.fit_robust(X, y).coef,
             "path": jaxlsq.ridge_cv(X, y).fit.coef,
-            "windows": jaxlsq.fit_rolling(X, y, 6).coef,
+            "windows": jax.vmap(lambda X, y: jaxlsq.fit_rolling(X, y, 6).coef)(X, y),
         }
+
+    # A penalty that the problems share must not come back as one for each device.
+    whole = jax.eval_shape(
+        on_each(lambda X, y: jaxlsq.fit(X, y, ridge=1.0, method="qr")), X[[0] * 8], y[[0] * 8]
+    )
+    assert whole.stderr.shape == (8, 3)
 
     # Those checks are made as JAX traces, so the rest need not be compiled.
     assert jax.eval_shape(jax.grad(lambda X: total(on_each(others)(X, y))), X).shape == X.shape
