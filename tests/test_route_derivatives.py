@@ -4,6 +4,7 @@ Reverse mode on each compiled route is compared with differences of the float64 
 `test_routes` holds to a reference in multiple precision.
 """
 
+import functools
 import itertools
 
 import jax
@@ -226,7 +227,7 @@ def test_hessian_of_a_standard_error_from_sums_beside_a_failed_group():
     y = np.where(own, 2 * x + 1e-5 * y, np.inf)
 
     def stderr(weights):
-        return jaxlsq.fit_groups(x, y, own, weights=weights).stderr[1, 1]
+        return jaxlsq.fit_groups(x, y, own, weights=weights, method="qr").stderr[1, 1]
 
     expected = np.zeros((10, 10))
     expected[:7, :7] = jax.jit(jax.hessian(textbook_stderr, 2))(x[own], y[own], weights[own])
@@ -239,12 +240,15 @@ def test_a_penalty_or_a_weight_of_zero_has_its_one_sided_derivative():
     x, y = np.arange(1.0, 7), np.array([2.0, 4, 5, 9, 8, 20])
     clusters = jaxlsq.Cluster([0, 0, 1, 1, 2, 2], correction=False)
 
+    # Every method has the same derivatives, and this one compiles soonest.
+    fit = functools.partial(jaxlsq.fit, x, y, method="cholesky")
+
     def by_ridge(ridge):
-        return jaxlsq.fit(x, y, ridge=ridge).stderr[1]
+        return fit(ridge=ridge).stderr[1]
 
     def by_weight(last, cov):
         weights = last * (x == 6) + (x < 6)
-        return jaxlsq.fit(x, y, weights=weights, cov=cov).stderr[1]
+        return fit(weights=weights, cov=cov).stderr[1]
 
     def at_zero(function):
         return jax.jit(lambda: jax.jvp(function, (0.0,), (1.0,))[1])()

@@ -129,6 +129,7 @@ def assert_fill_values_act_as_outliers(X, y, loss, params, scale, tolerance):
         np.testing.assert_allclose(scale[i], peer.scale, rtol=tolerance)
 
 
+@pytest.mark.filterwarnings("ignore:The design matrix is rank-deficient")
 @pytest.mark.parametrize("loss", NORMS)
 @pytest.mark.parametrize(("dtype", "tolerance"), [("float32", 1e-3), ("float64", 1e-6)])
 def test_fill_values_count_as_any_other_outliers(loss, dtype, tolerance):
