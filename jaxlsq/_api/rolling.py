@@ -26,7 +26,7 @@ from .._inputs.series import Series, read_series
 from .._kernels import trees
 from .._kernels.arrays import Array, namespace
 from .._kernels.platforms import device_tuning
-from .._methods.schedule import Schedule, solve_windows
+from .._methods.schedule import Schedule
 from .._methods.solve import Method, solve
 from .._methods.tables import as_given, with_features
 from .._results.aligned import RollingFit
@@ -159,7 +159,7 @@ class _Rolling:
             solved = self._solve_decayed(schedule, table, relative_to(since, spec), clock)
             solved = solved._replace(rss=solved.rss * since)
         if isinstance(self.cov, Sandwich) and solved.factor.root is not None:
-            runs = schedule.runner(table, spec, clock).source.as_runs()
+            runs = schedule.on_host(table, spec, clock).as_runs()
             solved = solved._replace(spread=_sandwich(runs, solved, self.cov))
 
         def by_row(a: Array) -> Array:
@@ -173,12 +173,12 @@ class _Rolling:
         return solved._replace(ridge=None if ridge is None else ridge[..., None, None, :])
 
     def _solve(self, schedule: Schedule, table: Rows, spec: Spec, clock: Clock | None) -> Solved:
-        run = schedule.runner(table, spec, clock)
         if schedule.plan is not None or self.method in SUMMARY_METHODS:
-            solved = solve_windows(run, self.method)
+            solved = schedule.solve(table, spec, clock, self.method)
         else:
             refit = functools.partial(solve, method=self.method)
-            solved = Host(run.source.as_runs()).map(refit, work=self.method.work)
+            runs = schedule.on_host(table, spec, clock).as_runs()
+            solved = Host(runs).map(refit, work=self.method.work)
         return solved._replace(ridge=None if spec.ridge is None else spec.ridge[:, None])
 
     def _solve_decayed(self, schedule: Schedule, table: Rows, spec: Spec, clock: Clock) -> Solved:

@@ -8,7 +8,7 @@ import numpy as np
 
 from .._kernels.arrays import Array, is_jax, power_of_two
 from .._kernels.lazy import JaxArray, Tracer, jnp
-from .._runners.compiling import compiled
+from .._runners.compiling import compiled_anywhere
 from .._statistics.sandwich import HAC, HC, Cluster, Clustered, Kind
 from .arguments import Layout
 from .frames import backend_of, check_indexes, frame_names
@@ -47,7 +47,7 @@ def cluster_codes(
         if any(is_jax(labels) and labels.dtype.kind not in "biu" for labels in groups):
             raise TypeError("the groups of Cluster must be integers when they are JAX arrays")
         given_codes = (g if is_jax(g) else _host_codes(g, dropped) for g in groups)
-        codes = compiled(_device_codes, *given_codes)
+        codes = compiled_anywhere(_device_codes, *given_codes)
         return codes, (max(n, 1),) * codes.shape[-1]
     ways = list(np.broadcast_arrays(*(_host_codes(labels, dropped) for labels in groups)))
     if len(ways) == 2:

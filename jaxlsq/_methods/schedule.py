@@ -1,22 +1,26 @@
 """Solve every window of a table, on the host or inside a trace."""
 
-from typing import NamedTuple
+import functools
+from typing import NamedTuple, cast
+
+import numpy as np
 
 from .._kernels.arrays import Array, constant, namespace
-from .._kernels.lazy import jnp
+from .._kernels.lazy import jax, jnp
 from .._runners.host import Host
 from .._runners.runner import Runner
 from .._runners.traced import Traced
 from .._sources.clock import Clock
 from .._sources.plan import Plan
-from .._sources.summed import Summed
+from .._sources.summed import Spans, Summed
 from .._sources.tree import Tree
 from .._sources.windows import Windows, all_window_sums
 from .._stages.rows import Rows
 from .._stages.solved import Solved
 from .._stages.spec import Spec
+from .bases import Sharing, Table
 from .solve import Method
-from .tables import solve_summed
+from .tables import solve_sums
 
 
 class Schedule(NamedTuple):
@@ -31,18 +35,31 @@ class Schedule(NamedTuple):
         """From a value for each position to one for each window, in the order of the rows."""
         return values if self.order is None else values[namespace(values).argsort(self.order)]
 
+    def on_host(self, table: Rows, spec: Spec, clock: Clock | None) -> Windows:
+        return Windows(
+            table, spec, cast(np.ndarray, self.start), cast(np.ndarray, self.order), clock
+        )
+
     def runner(self, table: Rows, spec: Spec, clock: Clock | None) -> Runner:
         """For the windows of a table that has a feature."""
         if self.plan is None:
-            return Host(Windows(table, spec, self.start, self.order, clock))  # type: ignore[arg-type]
+            return Host(self.on_host(table, spec, clock))
+        shared, spans = self._in_trace(table, spec, clock)
+        tree = Tree.blank(constant(table), None, clock)
+        return Traced(Summed(shared.add_up(table), spec, tree, lambda: spans))
+
+    def solve(self, table: Rows, spec: Spec, clock: Clock | None, method: Method) -> Solved:
+        """`[rows, 1]`: their answers, by a method that needs only summaries of the rows."""
+        if self.plan is None:
+            return method.solve(self.runner(table, spec, clock), spec.keep)
+        shared, spans = self._in_trace(table, spec, clock)
+        return solve_sums(shared, spec, clock, lambda: spans, method)
+
+    def _in_trace(self, table: Rows, spec: Spec, clock: Clock | None) -> tuple[Table, Spans]:
+        assert self.plan is not None
         position = self.by_problem(jnp.arange(len(self.start), dtype=jnp.int32))
-        sums = all_window_sums(table, spec, clock, self.plan, self.rounds, position)
-        spans = None, self.start[position], position + 1
-        return Traced(Summed(sums, spec, Tree.blank(constant(table), None, clock), lambda: spans))
-
-
-def solve_windows(run: Runner, method: Method) -> Solved:
-    """`[rows, 1]`: the answers for a `Schedule.runner`."""
-    if isinstance(run.source, Summed):
-        return solve_summed(run.source, method)
-    return method.solve(run, run.source.spec.keep)
+        add_up = functools.partial(all_window_sums, rounds=self.rounds)
+        given = {"spec": spec, "clock": clock, "plan": self.plan, "position": position}
+        sharing = Sharing.of_windows(self.plan.heads, position)
+        shared = Table(table, jax.tree_util.Partial(add_up, **given), sharing)
+        return shared, (None, self.start[position], position + 1)

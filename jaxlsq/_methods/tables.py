@@ -1,19 +1,21 @@
 """Solve problems that share one table of rows, from sums that are made for all of them at once."""
 
-import dataclasses
 import functools
+from collections.abc import Callable
 
 from .._kernels import trees
 from .._kernels.arrays import Array, constant
-from .._kernels.lazy import jnp, lax
+from .._kernels.lazy import jax, jnp, lax
 from .._runners.traced import Traced
+from .._sources.clock import Clock
 from .._sources.dense import Dense
 from .._sources.scatter import group_sums, sorted_runs
-from .._sources.summed import Summed
+from .._sources.summed import Spans, Summed
 from .._sources.tree import Tree
 from .._stages.rows import Rows
 from .._stages.solved import Solved
 from .._stages.spec import Keep, Spec
+from .bases import Sharing, Table
 from .derivative import with_derivatives_of_sums
 from .solve import Method, without_blank_feature
 
@@ -27,8 +29,10 @@ def solve_scattered(given: Rows, options: Spec, codes: Array, count: int, method
     def of_target(y: Array) -> Solved:
         rows = table.replace(Y=y[:, None])
         spans = functools.partial(sorted_runs, codes, count)
-        sums, tree = group_sums(rows, spec, codes, count), Tree.blank(constant(rows), None, None)
-        return solve_summed(Summed(sums, spec, tree, spans), method)
+        add_up = functools.partial(group_sums, groups=count)
+        add_up = jax.tree_util.Partial(add_up, spec=spec, codes=codes)
+        summed = Table(rows, add_up, Sharing.of_groups(codes, count))
+        return solve_sums(summed, spec, None, spans, method)
 
     if table.Y.shape[1] == 1:
         solved = of_target(table.Y[:, 0])
@@ -38,12 +42,19 @@ def solve_scattered(given: Rows, options: Spec, codes: Array, count: int, method
     return as_given(solved, given)
 
 
-def solve_summed(source: Summed, method: Method) -> Solved:
-    """Inside a trace, with the derivatives of the sums."""
-    sums, spec = source.sums, source.spec
-    fixed = dataclasses.replace(source, sums=constant(sums), spec=constant(spec))
-    solved = method.solve(Traced(fixed), Keep.COVARIANCE)
-    return with_derivatives_of_sums(solved, sums, spec).trimmed(spec.keep)
+def solve_sums(
+    table: Table,
+    spec: Spec,
+    clock: Clock | None,
+    spans: Callable[[], Spans],
+    method: Method,
+) -> Solved:
+    """Inside a trace, with derivatives."""
+    rows = constant(table.rows)
+    sums = table.add_up(rows)
+    source = Summed(constant(sums), constant(spec), Tree.blank(rows, None, clock), spans)
+    solved = method.solve(Traced(source), Keep.COVARIANCE)
+    return with_derivatives_of_sums(solved, constant(sums), table, spec).trimmed(spec.keep)
 
 
 def with_features(table: Rows, spec: Spec) -> tuple[Rows, Spec]:

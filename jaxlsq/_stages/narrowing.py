@@ -12,7 +12,7 @@ import numpy as np
 from .._kernels.arrays import Array, choose, join, lift, namespace, nonzero, only
 from .._kernels.doubled import times_power_of_two
 from .._kernels.factorisations import qr, svd
-from .._kernels.loops import cond
+from .._kernels.loops import if_any
 from .._kernels.products import dot, matmul, norm
 from .._status import Status
 from .rows import Origin, Rows, first_moments, means
@@ -121,4 +121,4 @@ def _free_span(X: Array, is_free: Array, units: Array, cutoff: Array) -> tuple[A
         basis = scale[..., None] * Vt.mT
         return choose(is_many, basis, picks), choose(is_many, U * s[..., None, :], columns)
 
-    return cond(is_many.any(), by_svd, lambda: (picks, columns))
+    return if_any(is_many, by_svd, lambda: (picks, columns))
