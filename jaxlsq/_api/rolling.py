@@ -1,7 +1,6 @@
 """One regression for each row, on the window that ends there."""
 
 import dataclasses
-import datetime
 import functools
 import math
 from typing import Any
@@ -22,7 +21,7 @@ from .._inputs.options import (
     check_min_obs,
     check_summary,
 )
-from .._inputs.series import Series, read_series
+from .._inputs.series import Series, Span, read_series
 from .._kernels import trees
 from .._kernels.arrays import Array, namespace
 from .._kernels.platforms import device_tuning
@@ -49,17 +48,14 @@ from .execution import execute, is_traced
 from .memory import check_size
 from .regression import describe
 
-# A number of rows, or a span of time.
-Length = float | str | datetime.timedelta | np.timedelta64
-
 
 def fit_rolling(
     X: ArrayInput | None,
     y: ArrayInput,
-    window: Length | None = None,
+    window: Span | None = None,
     *,
     time: LabelInput | None = None,
-    halflife: Length | None = None,
+    halflife: Span | None = None,
     groups: LabelInput | None = None,
     intercept: bool = True,
     weights: ArrayInput | None = None,
@@ -127,8 +123,11 @@ def fit_rolling(
         plan = plan_scans(series.start, *shape, decays=clock is not None)
         # Spare rounds are cheap, and let other windows reuse the compiled code.
         rounds = 4 * math.ceil(plan.rounds / 4)
-    job, series = _Rolling(solver, call.cov, rounds), series._replace(clock=None, rows=None)
-    solved = execute(job, call, series, clock, plan, follows_sharding=False)
+    job, arrays = (
+        _Rolling(solver, call.cov, rounds),
+        series._replace(clock=None, rows=None, heads=None),
+    )
+    solved = execute(job, call, arrays, clock, plan, follows_sharding=False)
     if not call.layout.device:
         status = _past_the_start(solved, series, call)
         warn_unless_ok(status, call.intercept, solved.trace)
@@ -209,16 +208,18 @@ def _past_the_start(solved: Solved, series: Series, call: Call) -> Array:
         flat = (a.mT if call.layout.several_targets else a).ravel()
         return flat if series.order is None else flat[series.order]
 
-    if not solved.status.size:
+    if series.heads is None:
         return solved.status
     status = by_position(solved.status).copy()
     short = np.flatnonzero(status == Status.TOO_FEW_ROWS.value)
-    is_early = short - series.start[short] + 1 < call.min_obs
-    if not is_early.all():  # A series begins at its first row that counts.
-        heads = np.flatnonzero(series.start == np.arange(len(status)))
-        filled = np.append(np.flatnonzero(by_position(solved.factor.nobs)), len(status))
-        begins = filled[filled.searchsorted(heads)][heads.searchsorted(short, "right") - 1]
-        is_early |= short - begins + 1 < call.min_obs
+    if series.unkeyed is not None:
+        status[series.unkeyed] = Status.OK.value
+    # A series begins at its first row that counts, or if it has none, at its first row.
+    heads, has_rows = series.heads, by_position(solved.factor.nobs) > 0
+    filled = np.append(np.flatnonzero(has_rows[1:] & ~has_rows[:-1]) + 1, len(status))
+    begins = np.where(has_rows[heads], heads, filled[filled.searchsorted(heads)])
+    begins = np.where(begins < np.append(heads[1:], len(status)), begins, heads)
+    is_early = short - begins[heads.searchsorted(short, "right") - 1] + 1 < call.min_obs
     status[short[is_early]] = Status.OK.value
     return status
 

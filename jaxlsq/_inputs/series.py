@@ -28,12 +28,13 @@ class Series(NamedTuple):
     clock: tuple[np.ndarray, float] | None  # weights halve at `ticks · rate`
     rows: int | None  # in a whole window, if it counts rows
     unkeyed: np.ndarray | None  # which positions belong to no group
+    heads: np.ndarray | None  # the position at which each series begins
 
     def repeated(self, count: int) -> "Series":
         """The same windows in `count` tables, one after another; one spare row if that is none."""
         n = len(self.start)
         if count * n == 0:
-            return Series(np.zeros(1, np.int32), None, None, None, None)
+            return Series(np.zeros(1, np.int32), None, None, None, None, None)
         if count == 1:
             return self
         first = np.arange(count, dtype=np.int32)[:, None] * n
@@ -42,6 +43,7 @@ class Series(NamedTuple):
             order=None if self.order is None else (first + self.order).ravel(),
             clock=self.clock and (np.tile(self.clock[0], count), self.clock[1]),
             unkeyed=None if self.unkeyed is None else np.tile(self.unkeyed, count),
+            heads=None if self.heads is None else (first + self.heads).ravel(),
         )
 
 
@@ -51,11 +53,13 @@ def read_series(
     """The windows of `n` rows, and the labels of their entries, which `data` may supply."""
     first, order, unkeyed, labels = np.zeros(n, np.int32), None, None, {}
     zones: dict[str, str] = {}
+    heads = np.zeros(1, np.int32)
     if by:
         keys, codes = encode(by, n)
         order, starts, stops = sort_rows(codes, len(keys))
         loose = n - (stops - starts).sum()
         first[loose:] = starts.repeat(stops - starts)
+        heads = np.union1d(heads, starts[starts < n])
         for name, column in keys.columns.items():
             labels[name] = (_with_gap(column) if loose else column)[codes]
         zones |= keys.zones
@@ -93,7 +97,7 @@ def read_series(
         ticks, span = _measure("halflife", halflife, times, n)
         clock = ticks, 1 / span
     keys = Keys(labels, integers_are_labels=False, zones=zones)
-    return Series(start, order, clock, rows, unkeyed), keys
+    return Series(start, order, clock, rows, unkeyed, heads), keys
 
 
 def _with_gap(column: np.ndarray) -> np.ndarray:

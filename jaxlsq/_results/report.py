@@ -109,9 +109,9 @@ def _of_one(solved: Solved, about: About, notes: list[str], level: float) -> Rep
 
     notes = [] if solved.failed else [*notes, *_on_one(solved, about)]
     if (status := Status(int(np.asarray(solved.status)))) > Status.RANK_DEFICIENT:
-        cures = advice(
-            solved.has_intercept, solved.trace, () if _is_robust(solved) else ("method",)
-        )
+        options = ["weights", "missing", "min_obs"]
+        options += [] if _is_robust(solved) else ["ridge", "method", "rcond"]
+        cures = advice(solved.has_intercept, solved.trace, options)
         notes.insert(0, f"The status is {status.name}: {cures[status]}.")
     title = f"{_heading(solved, about)}, {_count(solved.factor.nobs, 'row')}"
     return Report(title, [list(row) for row in zip(*columns, strict=True)], lines, notes)

@@ -13,6 +13,8 @@ from .._stages.solved import Trace
 from .._status import Status
 
 PACKAGE = Path(__file__).parent.parent
+# The options of `fit` that a function takes as `**options`.
+PASSED_ON = "ridge", "missing", "min_obs", "method", "rcond"
 
 
 class FitWarning(RuntimeWarning):
@@ -79,4 +81,5 @@ def _options_of_entry() -> Collection[str]:
         PACKAGE
     ):
         frame = frame.f_back
-    return inspect.getargs(frame.f_code).args
+    parameters = inspect.getargs(frame.f_code)
+    return [*parameters.args, *(PASSED_ON if parameters.varkw == "options" else ())]

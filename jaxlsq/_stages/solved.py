@@ -72,6 +72,7 @@ class Spread(NamedTuple):
     scale: Array  # [...]: in the units of √w·y
     meat: Array | None  # [..., q, q]; None is the identity
     df: Array | None  # [...]: of the t and F tests; None is the residual degrees of freedom
+    floor: Array | None = None  # [...]: what rounding alone may put in a meat made from residuals
 
 
 class Effective(NamedTuple):

@@ -7,6 +7,8 @@ Such rows are worth `(Σd)²/Σd²` rows of equal weight (Kish), each of the wei
 many, the usual formulas give the degrees of freedom and σ.
 """
 
+import dataclasses
+
 import numpy as np
 
 from .._kernels import blocks, trees
@@ -23,7 +25,7 @@ from .._stages.rows import Rows
 from .._stages.solved import Effective, Solved, Spread
 from .._stages.spec import Keep, Spec
 from . import inference, sandwich
-from .sandwich import Sandwich
+from .sandwich import Clustered, Sandwich
 from .whitening import identity, less_means, whiten
 
 # A sandwich first reads only the rows whose decay is over √eps divided by this.
@@ -111,6 +113,7 @@ def sandwich_spread(runs: Runs, solved: Solved, kind: Sandwich) -> Spread:
     leverage. That happens after a huge outlier, or if only old rows determine some parameter.
     """
     assert runs.clock is not None and runs.order is None
+    kind = dataclasses.replace(kind, decays=True) if isinstance(kind, Clustered) else kind
     tolerance = runs.spec.eps**0.5
     first = np.empty_like(runs.start)
     first[runs.stop - 1] = runs.start

@@ -22,15 +22,12 @@ from .._kernels.arrays import (
     safe_sqrt,
 )
 from .._kernels.products import diagonal, dot, matmul, norm
-from .._stages.error import PROMISE
 from .._stages.solved import Solved
 from .._stages.spec import DEFAULT_RCOND_IN_EPS
 from .distributions import log_t_tail, probability, t_quantile
 from .undefined import not_negative, product
 from .whitening import finite_root, identified, identity, less_means, with_lead
 
-# A sandwich's variance is taken for rounding only under this share of the classical one.
-FLOOR_SHARE = 1e-4
 # The rounding of a quadratic form, in eps of its terms.
 SUM_ROUNDING = 8
 
@@ -221,39 +218,34 @@ def scale_and_meat(solved: Solved) -> tuple[Array, Array | None]:
 
 
 def variance_floor(solved: Solved) -> Array | None:
-    """`[...]`: the whitened variance that rounding alone may put in a sandwich; None if none is.
-
-    The residuals err as the coefficients do. Where they are all rounding, so is every variance,
-    and only one that is far below the classical one is singled out.
-    """
-    if solved.spread is None or solved.spread.meat is None:
-        return None
-    unexplained, df = constant((solved.unexplained, df_resid(solved)))
-    noise = (PROMISE * np.finfo(df.dtype).eps) ** 2 / only(unexplained > 0, unexplained, np.inf)
-    return namespace(df).minimum(noise, FLOOR_SHARE / only(df > 1, df, 1))
+    return None if solved.spread is None else solved.spread.floor
 
 
 def unscaled_error(W: Array, meat: Array | None, floor: Array | None = None) -> Array:
     """`√(wᵀ meat w)` for each whitened row of W, which may lack its leading zeros.
 
-    It is NaN where the variance is no more than a `variance_floor`, or than its own rounding.
+    It is NaN where the variance is only rounding, given a `Spread.floor`.
     """
-    size = norm(W)
     if meat is None:
-        return size
-    skip, eps = meat.shape[-1] - W.shape[-1], np.finfo(W.dtype).eps
-    W, meat = W / constant(nonzero(size))[..., None], lift(meat[..., skip:, skip:], W.ndim)
+        return norm(W)
+    size, variance, is_rounding = _variance(W, meat, floor)
+    return only(~is_rounding, size * safe_sqrt(only(~is_rounding, variance, 1)))
+
+
+def _variance(W: Array, meat: Array, floor: Array | None) -> tuple[Array, Array, Array]:
+    """The length of each row, the variance in its direction, and whether that is only rounding."""
+    length, skip, eps = constant(norm(W)), meat.shape[-1] - W.shape[-1], np.finfo(W.dtype).eps
+    W, meat = W / nonzero(length)[..., None], lift(meat[..., skip:, skip:], W.ndim)
     variance = dot(matmul(W, meat), W)
-    # Only the meat of two-way clusters can be negative by more than rounding.
-    rounded = (variance < 0) & (variance > -DEFAULT_RCOND_IN_EPS * eps)
-    variance = only(~rounded, variance, 0)
+    is_rounding = np.zeros((1,) * variance.ndim, bool)
     if floor is not None:
-        terms = dot(abs(W), safe_sqrt(abs(diagonal(meat)))[..., None, :])
+        terms = constant(dot(abs(W), safe_sqrt(abs(diagonal(meat)))[..., None, :]))
         floor = lift(floor[..., None], variance.ndim)
-        is_noise = (variance <= floor + SUM_ROUNDING * eps * constant(terms) ** 2) & (floor > 0)
-        is_noise = is_noise & (size > 0)
-        return only(~is_noise, constant(nonzero(size)) * safe_sqrt(only(~is_noise, variance, 1)))
-    return constant(nonzero(size)) * safe_sqrt(variance)
+        is_rounding = abs(variance) <= floor + SUM_ROUNDING * eps * terms * terms
+        is_rounding = is_rounding & (floor > 0) & (length > 0)
+    # Only the meat of two-way clusters can be negative by more than rounding.
+    is_zero = (variance < 0) & (variance > -DEFAULT_RCOND_IN_EPS * eps)
+    return nonzero(length), only(~is_zero, variance, 0), is_rounding
 
 
 def _whitened_parameters(solved: Solved) -> list[Array]:
@@ -266,20 +258,18 @@ def _whitened_parameters(solved: Solved) -> list[Array]:
 
 
 def stderr(solved: Solved) -> Array:
-    scale, meat = scale_and_meat(solved)
-    return product(identified(solved), scale[..., None], _unscaled_errors(solved, meat))
-
-
-def _unscaled_errors(solved: Solved, meat: Array | None) -> Array:
-    floor = variance_floor(solved)
-    return join([unscaled_error(W, meat, floor) for W in _whitened_parameters(solved)])
+    (scale, meat), floor = scale_and_meat(solved), variance_floor(solved)
+    errors = join([unscaled_error(W, meat, floor) for W in _whitened_parameters(solved)])
+    return product(identified(solved), scale[..., None], errors)
 
 
 def has_no_variance(solved: Solved) -> Array:
     """`[..., P]`: the parameters to which a sandwich gives no variance beyond rounding."""
-    scale, meat = scale_and_meat(solved)
-    errors = _unscaled_errors(solved, meat)
-    return identified(solved) & (scale > 0)[..., None] & ~not_negative(errors)
+    (scale, meat), floor = scale_and_meat(solved), variance_floor(solved)
+    if meat is None or floor is None:
+        return np.zeros(identified(solved).shape, bool)
+    is_rounding = join([_variance(W, meat, floor)[2] for W in _whitened_parameters(solved)])
+    return identified(solved) & (scale > 0)[..., None] & is_rounding
 
 
 def covariance(solved: Solved) -> Array:
@@ -287,8 +277,7 @@ def covariance(solved: Solved) -> Array:
     (scale, meat), (*first, W) = scale_and_meat(solved), _whitened_parameters(solved)
     B = join([*first, with_lead(solved, W, 0.0)], -2, core=2) * finite(scale)[..., None, None]
     known = identified(solved) & not_negative(scale)[..., None]
-    if solved.spread is not None:
-        known = known & ~has_no_variance(solved)
+    known = known & ~has_no_variance(solved)
     V = matmul(B if meat is None else matmul(B, meat), B.mT)
     return only(known[..., None] & known[..., None, :], V)
 

@@ -34,6 +34,7 @@ from .._methods.design import without_fills
 from .._runners.passes import add_up
 from .._runners.runner import Runner, Work
 from .._sources.dense import Dense
+from .._stages.error import PROMISE
 from .._stages.rows import Origin, Rows
 from .._stages.solved import Centre, Solved, Spread
 from .deletion import Deletion
@@ -44,6 +45,8 @@ T = TypeVar("T")
 WORK = Work(1)
 # Under this, one less a leverage has lost too many digits to the subtraction.
 LEAST_ROOM = 1 / 64
+# A variance is taken for rounding only under this share of the classical one.
+FLOOR_SHARE = 1e-4
 
 
 class Whitened(NamedTuple):
@@ -160,6 +163,7 @@ class Clustered:
 
     ways: int
     correction: bool
+    decays: bool = False  # if so, clusters count by their weight, as rows do
 
     def __str__(self) -> str:
         return "clustered" if self.ways == 1 else "two-way clustered"
@@ -167,10 +171,13 @@ class Clustered:
     def meat(self, rows: Whitened, codes: Array, bounds: tuple[int, ...]) -> tuple[Array, Array]:
         """The meat, and the degrees of freedom of tests."""
         scores, meats, counts = rows.scores(), [], []
-        columns = join([scores, (rows.w != 0).astype(scores.dtype)[..., None]])
+        sizes = rows.w if self.decays else (rows.w != 0).astype(scores.dtype)
+        columns = join([scores, sizes[..., None]])
         for way, bound in enumerate(bounds):
             sums = sum_by_code(columns, codes[..., way], bound)
-            G, meat = (sums[..., -1] > 0).sum(-1).astype(scores.dtype), _gram(sums[..., :-1])
+            shares = sums[..., -1] if self.decays else (sums[..., -1] > 0).astype(scores.dtype)
+            G, meat = shares.sum(-1), _gram(sums[..., :-1])
+            G = G * G / nonzero(dot(shares, shares)) if self.decays else G
             factor = G / nonzero(G - 1) * (rows.nobs - 1) / rows.df
             meats.append(meat * factor[..., None, None] if self.correction else meat)
             counts.append(G)
@@ -223,23 +230,35 @@ def with_sandwich(run: Runner, solved: Solved, kind: Kind) -> Solved:
 
 
 def spread_of(run: Runner, solved: Solved, kind: Sandwich) -> Spread:
-    return Spread(solved.residual, *_for_targets(run, solved, _meat, kind=kind))
+    deletion = Deletion.of(solved) if isinstance(kind, HC) and kind.variant > 1 else None
+    meat, df = _for_targets(run, solved, _meat, deletion, kind=kind)
+    return Spread(solved.residual, meat, df, _floor(solved))
+
+
+def _floor(solved: Solved) -> Array:
+    """The residuals err as the coefficients do, and that much variance is only rounding.
+
+    In an exact fit that would be every variance, so it must also be far below the classical one.
+    """
+    unexplained, df = constant((solved.unexplained, df_resid(solved)))
+    noise = (PROMISE * np.finfo(df.dtype).eps) ** 2 / only(unexplained > 0, unexplained, np.inf)
+    return namespace(df).minimum(noise, FLOOR_SHARE / only(df > 1, df, 1))
 
 
 def share_unseen(run: Runner, solved: Solved) -> Array:
     """How much of the fit's rss, or of its leverage, the rows of `run` fail to account for."""
-    squares, leverage = _for_targets(run, solved, _totals)
+    squares, leverage = _for_targets(run, solved, _totals, None)
     is_noisy = solved.unexplained > np.finfo(squares.dtype).eps
     return namespace(squares).maximum(only(is_noisy, 1 - squares, 0), df_used(solved) - leverage)
 
 
-def _for_targets(run: Runner, solved: Solved, stage: Callable[..., T], **static: Any) -> T:
+def _for_targets(
+    run: Runner, solved: Solved, stage: Callable[..., T], deletion: Deletion | None, **static: Any
+) -> T:
     """`stage(source, fitted)`, with each target as a problem of its own."""
     df, factor = df_resid(solved), solved.factor
     numbers = solved.coef, factor.root, factor.centre, solved.y_mean, solved.residual
     coef, root, centre, y_mean, residual = trees.map(finite, numbers)
-    kind = static.get("kind")
-    deletion = Deletion.of(solved) if isinstance(kind, HC) and kind.variant > 1 else None
     nobs = sample_size(solved).astype(df.dtype)
     fitted = _Fitted(coef, root, centre, y_mean, residual, nobs, only(df > 0, df, 1), deletion)
 

@@ -139,3 +139,21 @@ def test_names_that_first_appear_in_a_later_chunk_still_bind(named):
     assert (f.feature_names, f.target_names) == (("a", "b"), ("u", "v"))
     with pytest.raises(ChunkError, match=r"chunk 2 .*differ from the earlier"):
         fit_stream(chunks)
+
+
+@pytest.mark.parametrize("method", ["qr", "pinv"])
+def test_qr_on_a_stream_never_forms_the_normal_equations(method, monkeypatch):
+    monkeypatch.setattr("jaxlsq._methods.summarise._of_moments", None)
+    chunks = [([1, 2, 3, 4], [2, 4, 5, 9])]
+    np.testing.assert_allclose(jaxlsq.fit_stream(chunks, method=method).params, [-0.5, 2.2])
+    with pytest.raises(jaxlsq.ChunkError):
+        jaxlsq.fit_stream(chunks)
+
+
+def test_a_stream_counts_past_the_range_of_int32():
+    summary = jaxlsq.RowSummary.of([1, 2, 3, 4], [2, 4, 5, 9])
+    for _ in range(31):
+        summary = summary + summary
+    f = summary.fit()
+    assert (f.nobs, f.df_resid) == (2**33, 2**33 - 2)
+    assert "dropped" not in str(f.summary())

@@ -150,13 +150,7 @@ def test_traced_groups_have_the_values_and_gradients_of_separate_fits(x64):
         close(f.params[g], params, rtol=1e-8)
         close(y[own] - fitted[own], residual, atol=1e-8)
         close(by_y[own], direction[g] @ solver, atol=tolerance)
-        # Through Gram sums, a derivative in the weights is good to κ²·eps.
-        kappa = np.linalg.norm(root[:, None] * (X[own] - mean), 2) * np.linalg.norm(
-            slopes / root, 2
-        )
-        expected = direction[g] @ solver * residual / w[own]
-        through_sums = kappa**2 * np.finfo(float).eps * np.abs(expected).max()
-        close(by_w[own], expected, atol=max(tolerance, through_sums))
+        close(by_w[own], direction[g] @ solver * residual / w[own], atol=tolerance)
 
 
 def test_produc_by_state_matches_r(reference):

@@ -163,3 +163,32 @@ def test_gaps_warn_and_the_start_of_a_series_does_not():
         fit_rolling(x, y, 10, groups=groups)
     with pytest.warns(FitWarning, match="10 TOO_FEW_ROWS"):
         jaxlsq.fit_rolling(x, np.c_[x * x, y], 10)
+
+
+def test_holes_in_time_and_empty_series_warn():
+    x, y = np.random.default_rng(0).normal(size=(2, 40))
+    with pytest.warns(FitWarning, match=" 1 TOO_FEW_ROWS"):
+        fit_rolling(x, y, 10, time=np.arange(40) + 100 * (np.arange(40) >= 20))
+    with pytest.warns(FitWarning, match="31 TOO_FEW_ROWS"):
+        fit_rolling(x, np.c_[np.nan * y, y], 10)
+
+
+def test_clusters_count_by_their_decayed_weight():
+    rng, n = np.random.default_rng(0), 200
+    x, y, g = *rng.normal(size=(2, n)), np.arange(n) // 5
+    f = fit_rolling(x, y, halflife=4, cov=jaxlsq.Cluster(g), min_obs=20)[-1]
+    A, d = np.c_[np.ones(n), x], 0.5 ** (np.arange(n)[::-1] / 4)
+    params, _, df, _ = by_hand(A, y, d)
+    scores = np.linalg.solve(A.T * d @ A, A.T * d) * (y - A @ params)
+    G = d.sum() ** 2 / np.sum(np.bincount(g, d) ** 2)
+    variance = np.sum(scores.reshape(2, -1, 5).sum(-1) ** 2, 1) * G / (G - 1) * (df + 1) / df
+    close(f.stderr, variance**0.5, rtol=1e-7)
+    close(f.test().df_denom, G - 1, rtol=1e-7)
+
+
+def test_a_column_long_since_zero_keeps_its_classical_error():
+    X, y = np.random.default_rng(0).normal(size=(2, 200)).T.copy(), np.cos(np.arange(200.0))
+    X[100:, 1], d = 0, 0.5 ** np.arange(200)[::-1]
+    f = fit_rolling(X, y, halflife=1, intercept=False)
+    influence = np.linalg.solve(X.T * d @ X, X.T * d)
+    close(f.stderr[-1] / f.sigma[-1], np.linalg.norm(influence, axis=1), rtol=1e-7)

@@ -81,9 +81,10 @@ def test_an_absurd_number_of_lags_costs_no_more_than_all_the_rows():
     close(found, expected, rtol=1e-6)
 
 
-def test_an_absurd_number_of_groups_is_refused():
+def test_an_absurd_number_of_groups_is_refused(monkeypatch):
+    monkeypatch.setattr("jaxlsq._api.memory.available_memory", lambda device: 2**34)
     with pytest.raises(MemoryError, match="groups"):
-        jaxlsq.fit_groups([0.0, 1], [1.0, 2], [0, 1], num_groups=10**13)
+        jaxlsq.fit_groups([0.0, 1], [1.0, 2], [0, 1], num_groups=10**9)
 
 
 @pytest.mark.filterwarnings("ignore::jaxlsq.FitWarning")
@@ -105,7 +106,7 @@ def test_reports_show_no_estimate_that_the_data_do_not_identify():
         (lambda X, y: jaxlsq.lstsq(X, y), [], ["ridge", "intercept"]),
         (lambda X, y: jaxlsq.lstsq(X, np.inf * y), [], ["ridge", "missing", "weight"]),
         (lambda X, y: jaxlsq.fit_robust(X, y), ["intercept=False"], ["method"]),
-        (lambda X, y: jaxlsq.ols("y ~ a", {"a": X[:, 0], "y": y}), [], ["intercept="]),
+        (lambda X, y: jaxlsq.ols("y ~ a", {"a": X[:, 0], "y": y}), ["ridge"], ["intercept="]),
         (lambda X, y: jaxlsq.sklearn.LinearRegression().fit(X, y), [], ["ridge", "intercept="]),
     ],
 )
@@ -113,3 +114,12 @@ def test_a_warning_advises_only_options_that_its_function_has(call, named, unnam
     with pytest.warns(jaxlsq.FitWarning) as caught:
         call(np.ones((5, 2)), np.arange(1.0, 6))
     assert [word for word in named + unnamed if word in str(caught[0].message)] == named
+
+
+def test_a_negative_two_way_variance_is_not_taken_for_rounding():
+    first, second = np.arange(4) // 2, np.arange(4) % 2
+    cov = jaxlsq.Cluster(first, second, correction=False)
+    f = jaxlsq.fit(None, [1.0, -1, -1, 1], cov=cov)
+    close(f.covariance, [[-4 / 16]])
+    assert np.isnan(f.stderr).all()
+    assert "rounding" not in str(f.summary())
