@@ -20,6 +20,8 @@ from .times import split_seconds
 
 # Stand-ins for a gap that lie beyond every threshold, even in float32.
 FAR = 1e30
+# A point of a column's range that is no mean, end or quantile of it, and no round number.
+PIVOT = (5**0.5 - 1) / 2
 # Two evaluations agree to this share of a column's range. Running sums round differently.
 AGREEMENT = 1e-6
 
@@ -68,6 +70,8 @@ def mask(result: Any, gaps: np.ndarray, index: Any) -> Any:
         values = values.astype(float).mask(np.broadcast_to(gaps[:, None], values.shape))
     elif np.ndim(values) > 1:
         values = np.where(gaps[:, None], np.nan, values)
+    elif isinstance(values, pd.Series) and values.dtype.kind in "Mm":  # It keeps its unit.
+        values = values.mask(gaps).set_axis(index)
     else:
         values = with_gaps(typed("the result", values, index), gaps)
     return values if metadata is None else FactorValues(values, metadata)
@@ -77,7 +81,8 @@ def hidden_gaps(result: Any, gaps: np.ndarray, again: Callable[..., Any]) -> np.
     """Those `gaps` in a function's arguments that it has taken for values.
 
     `again(change)` calls the function with `change` applied to each argument. A function that
-    handles gaps on purpose gives them another result than it gives to any extreme value.
+    handles gaps on purpose gives them another result than it gives to an extreme value, or to an
+    ordinary one. If it makes a column for each value, it gives them one too.
     """
     if not gaps.any():
         return gaps
@@ -88,18 +93,25 @@ def hidden_gaps(result: Any, gaps: np.ndarray, again: Callable[..., Any]) -> np.
     with warnings.catch_warnings(action="ignore"):
         try:
             found = as_matrix(result)
-            low, high = (as_matrix(again(lambda a, x=x: _filled(a, x))) for x in (-FAR, FAR))
-            return hidden & (agree(found, low) | agree(found, high))
+            others = [as_matrix(again(lambda a, x=x: _filled(a, x))) for x in (-FAR, FAR, None)]
+            if any(other.shape != found.shape for other in others):
+                return hidden & ~found.any(-1)
+            return hidden & np.logical_or.reduce([agree(found, other) for other in others])
         except Exception:  # A user's function may refuse the stand-ins in any way it likes.
             return hidden
 
 
-def _filled(value: Any, far: float) -> Any:
+def _filled(value: Any, far: float | None) -> Any:
+    """`value` with a stand-in for each gap: `far`, or else a number among its own."""
     if not isinstance(value, pd.Series) or not isinstance(value.dtype, np.dtype):
         return value
-    if value.dtype.kind not in "fO":
+    if value.dtype.kind == "O":
+        return value.mask(value.isna(), f"text beyond {far}")
+    if value.dtype.kind != "f":
         return value
-    return value.mask(value.isna(), far if value.dtype.kind == "f" else f"text beyond {far}")
+    if far is None:
+        far = value.min() + PIVOT * (value.max() - value.min())
+    return value.mask(value.isna(), far)
 
 
 def as_matrix(result: Any) -> np.ndarray:

@@ -97,17 +97,24 @@ class Interpreter:
                 return slice(*(p and self.value(p) for p in (node.lower, node.upper, node.step)))
             case ast.Attribute():
                 return self._remembered(node, self._attribute)
+            case ast.Subscript() | ast.Call():
+                return self._in_row_order(self._link(node))
+        return self._remembered(node, self._by_python)
+
+    def _link(self, node: ast.expr) -> Any:
+        """A step in a chain such as `x.sort_values().diff()`, in the order that it gives."""
+        match node:
             case ast.Subscript():
                 return self._remembered(node, self._subscript)
             case ast.Call():
                 return self._remembered(node, self._call)
-        return self._remembered(node, self._by_python)
+        return self.value(node)
 
     def _each(self, nodes: list[ast.expr]) -> list[Any]:
         values: list[Any] = []
         for node in nodes:
             if isinstance(node, ast.Starred):
-                values += self.value(node.value)
+                values.extend(self.value(node.value))
             else:
                 values.append(self.value(node))
         return values
@@ -186,23 +193,25 @@ class Interpreter:
 
     def _in_row_order(self, result: Any) -> Any:
         """A function may return its rows in another order, or on a new default index."""
-        index = self.index
         if type(result) not in (pd.Series, pd.DataFrame) or len(result) != self.n:
             return result
-        if result.index.equals(index):
+        if result.index.equals(index := self.index):
             return result
         is_new = isinstance(result.index, pd.RangeIndex) and result.index.equals(
             pd.RangeIndex(self.n)
         )
         if is_new:
             return result.set_axis(index)
-        if (
-            index.is_unique
-            and result.index.nlevels == index.nlevels
-            and index.isin(result.index).all()
-        ):
-            return result.reindex(index)
-        return result
+        return result.reindex(index) if self._is_reordered(result) else result
+
+    def _is_reordered(self, value: Any) -> bool:
+        """Whether `value` has the rows in view, in another order."""
+        if type(value) not in (pd.Series, pd.DataFrame) or len(value) != self.n:
+            return False
+        index, own = self.index, value.index
+        if own.equals(index) or not index.is_unique or own.nlevels != index.nlevels:
+            return False
+        return bool(index.isin(own).all())
 
     def _operate(self, op: ast.AST, *nodes: ast.expr) -> Any:
         given = [self.value(node) for node in nodes]
@@ -259,7 +268,8 @@ class Interpreter:
             return result
         if not self._reads_rows(node):
             return result
-        if not follows_order(gaps.as_matrix(result), lambda rows: self.on(rows).value(node)):
+        whole = gaps.as_matrix(self._in_row_order(result))
+        if not follows_order(whole, lambda rows: self.on(rows).value(node)):
             return result
         self.learnt[ast.unparse(node)] = {"by_group": True}
         return self._by_group(node)
@@ -283,18 +293,19 @@ class Interpreter:
             if not (gaps.has_rows(result, self.n) and gaps.has_rows(owner, self.n)):
                 return result
             return gaps.mask(result, gaps.missing_rows(owner), self.index)
-        result = getattr(self._namespace(node) or self.value(node.value), node.attr)
+        result = getattr(self._namespace(node) or self._link(node.value), node.attr)
         return self._unknown(node, result) if _is_count(node) else result
 
     def _subscript(self, node: ast.Subscript) -> Any:
         is_lookup = self._reads_frame(node.slice) or any(
             name in self.columns for name in self.expression.names(node.slice)
         )
-        owner = self._table(node.value) if is_lookup else self.value(node.value)
+        owner = self._table(node.value) if is_lookup else self._link(node.value)
         result = owner[self.value(node.slice)]
         if is_lookup and type(result) is pd.Series and not self._reads_frame(node.value):
-            result = result.to_numpy()  # Its index is that of the table.
-        return self._unknown(node, self._in_row_order(result))
+            # Its index is that of the table.
+            result = result.set_axis(self.index) if len(result) == self.n else result.to_numpy()
+        return self._unknown(node, result)
 
     def _by_python(self, node: ast.expr) -> Any:
         """A lambda, a comprehension or the like."""
@@ -315,9 +326,14 @@ class Interpreter:
         function, arguments = self._callee(node.func)
         is_category = function is FUNCTIONS["C"]
         has_options = is_category or known_name(function) in LOOKUPS or transforms.learns(function)
+        is_built_in = isinstance(function, np.ufunc) or transforms.is_among(
+            function, FUNCTIONS.values()
+        )
         for each in node.args:
             if isinstance(each, ast.Starred):
-                arguments += self.value(each.value)
+                arguments.extend(self.value(each.value))
+            elif not (arguments or has_options or is_built_in) and len(node.args) == 1:
+                arguments.append(self._link(each))
             elif not arguments:
                 reader = dataclasses.replace(self, as_labels=True) if is_category else self
                 arguments.append(reader.value(each))
@@ -355,18 +371,19 @@ class Interpreter:
         return (is_built_in and self._tool(node, inspect.isclass)) or self._table(node)
 
     def _callee(self, node: ast.expr) -> tuple[Any, list[Any]]:
-        """The function, and the series whose method it is, if any."""
+        """The function, and the column whose method it is, if any."""
         if not isinstance(node, ast.Attribute) or self._namespace(node):
             tool = self._tool(node, callable)
             return self.value(node) if tool is None else tool, []
         path, base = node.attr, node.value
         if isinstance(base, ast.Attribute) and base.attr in ACCESSORS:
             path, base = f"{base.attr}.{path}", base.value
-        if not isinstance(owner := self.value(base), pd.Series):
-            return operator.attrgetter(path)(owner), []
-        return Method(path, self.codes if path in ORDERED and len(owner) == self.n else None), [
-            owner
-        ]
+        if isinstance(owner := self._link(base), pd.Series):
+            is_ordered = path in ORDERED and owner.index.equals(self.index)
+            return Method(path, self.codes if is_ordered else None), [owner]
+        if type(owner) is np.ndarray and gaps.has_rows(owner, self.n):
+            return Method(path), [owner]
+        return operator.attrgetter(path)(owner), []
 
     def _lag(self, data: Any, offset: int = 1, *, k: int | None = None) -> Any:
         """formulaic's `lag`, which calls its second argument by both names, within each group."""
@@ -398,14 +415,18 @@ class Interpreter:
         result = call()
         if not gaps.has_rows(result, self.n):
             return self._unknown(node, result) if self._reads_frame(node) else result
-        result = self._in_row_order(result)
-        if type(result) is pd.Series and result.index.equals(self.index):
-            result = typed("the result", result, self.index)
-        result = gaps.mask(result, call.gaps(result, self.n), self.index)
+        method = call.function if isinstance(call.function, Method) else None
+        is_link = method is not None or any(map(self._is_reordered, call.arguments))
+        if not (is_link and self._is_reordered(result)):
+            result = self._in_row_order(result)
+        index = result.index if self._is_reordered(result) else self.index
+        if type(result) is pd.Series and result.index.equals(index) and not call.sets_unit(result):
+            result = typed("the result", result, index)
+        result = gaps.mask(result, call.gaps(result, self.n), index)
         looks_up_rows = call.name in LOOKUPS and any(map(self._reads_frame, node.args))
         if call.is_rowwise and not looks_up_rows:
             return result
-        if isinstance(call.function, Method) and call.name in ORDERED:
+        if method and call.name in ORDERED and (method.codes is not None or not self.columns.by):
             self._note_crossing()
             return result
         return self._unknown(node, result)

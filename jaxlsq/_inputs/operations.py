@@ -2,6 +2,7 @@
 # mypy: disable-error-code="import-untyped"
 
 import ast
+import datetime
 import operator
 from collections.abc import Callable
 from typing import Any
@@ -57,6 +58,8 @@ def apply(function: Callable[..., Any], left: Any, right: Any) -> Any:
     if "time" in kinds and _works_in_seconds(function, left, right):
         return function(in_floats(left), in_floats(right))
     left, right = _whole(left), _whole(right)
+    if kinds == ("time", "time"):
+        left, right = _dated(left), _dated(right)
     if kind_of(left) == kind_of(right) == "integer" and (np.ndim(left) or np.ndim(right)):
         return _on_integers(function, left, right)
     return function(left, right)
@@ -104,6 +107,11 @@ def _whole(value: Any) -> Any:
     return (
         int(value) if is_large or (isinstance(value, np.integer) and not is_time(value)) else value
     )
+
+
+def _dated(value: Any) -> Any:
+    """A day as its midnight, which is how a column of days is read."""
+    return pd.Timestamp(value) if type(value) is datetime.date else value
 
 
 def _on_integers(function: Callable[..., Any], left: Any, right: Any) -> Any:

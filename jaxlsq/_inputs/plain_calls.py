@@ -35,13 +35,19 @@ ROWWISE = LOOKUPS | FILLING | _names("where mask select clip abs round between a
 GROWING = _names("pow rpow mul rmul multiply prod cumprod sum cumsum pipe")
 # They only choose among values, so that large integers can stay exact.
 CHOOSING = _names("where select isin array asarray")
+# These ufuncs take times as they are, and not in seconds.
+TIMELY = _names("isnat absolute")
+# They give times in the unit that is asked for, which a later step may count.
+CASTING = _names("astype dt.as_unit")
+# They work on values one at a time, which may be of another type than the column's.
+MAPPING = _names("map apply replace")
 
 # An array of integers under this may well hold positions, and even its cube fits in int64.
 SMALL_INTEGERS = 2**21
 
 
 class Method(NamedTuple):
-    """A method of a series, such as `fillna` or `str.len`, as a function of the series."""
+    """A method of a series or an array, such as `fillna` or `str.len`, as a function of it."""
 
     path: str
     codes: np.ndarray | None = None  # of the groups to apply it within
@@ -82,6 +88,9 @@ class PlainCall:
         is_accessor = self.name.startswith(("str.", "dt."))
         return isinstance(self.function, np.ufunc) or self.name in ROWWISE or is_accessor
 
+    def sets_unit(self, result: Any) -> bool:
+        return self.name in CASTING and result.dtype.kind in "Mm"
+
     def __call__(self, change: Callable[[Any], Any] = lambda value: value) -> Any:
         arguments = [change(self.prepared(value)) for value in self.arguments]
         keywords = {key: change(self.prepared(value)) for key, value in self.keywords.items()}
@@ -105,7 +114,7 @@ class PlainCall:
         if type(value) in (list, tuple):
             return type(value)(map(self.prepared, value))
         kind, name = operations.kind_of(value), self.name
-        if isinstance(self.function, np.ufunc) and kind == "time" and name != "isnat":
+        if isinstance(self.function, np.ufunc) and kind == "time" and name not in TIMELY:
             return operations.in_floats(value)
         if type(value) is np.ndarray and kind == "integer" and value.size and not self.as_labels:
             is_small = value.min() > -SMALL_INTEGERS and value.max() < SMALL_INTEGERS
@@ -115,9 +124,11 @@ class PlainCall:
             return value
         if name == "astype":  # The new type may have no null, so the gaps are put back afterwards.
             return value.ffill().bfill()
-        if name in ("map", "apply", "replace", "fillna") and value.dtype == "category":
+        if (name in MAPPING or name == "fillna") and value.dtype == "category":
             return typed("a category", value.to_numpy(object), value.index)
         if kind == "boolean" and not isinstance(value.dtype, np.dtype):
+            if name in MAPPING:
+                return pd.Series(value.to_numpy(object, na_value=np.nan), value.index)
             is_method = isinstance(self.function, Method) and name not in ("where", "mask")
             return value if is_method or name in AWARE else value.fillna(False).astype(bool)
         return self._integers(value) if kind == "integer" else value

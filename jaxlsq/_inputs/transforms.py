@@ -15,7 +15,7 @@ from . import operations
 from .columns import holds_labels, times_of, to_floats
 from .conversion import as_array
 from .frames import are_large
-from .gaps import mask, missing_rows
+from .gaps import PIVOT, mask, missing_rows
 from .stored_formula import are_same
 from .times import is_time, seconds
 
@@ -28,8 +28,6 @@ LOCATING = [
 # Unless they are told a place, by any other option than these.
 PLACELESS = frozenset({"df", "degree", "ddof", "include_intercept", "extrapolation", "constraints"})
 EPOCH = np.datetime64(0, "s")
-# Moving all values towards this point of their range moves their mean, their ends and any quantile.
-PIVOT = (5**0.5 - 1) / 2
 
 
 def learns(function: Any) -> bool:
