@@ -218,7 +218,7 @@ def _past_the_start(solved: Solved, series: Series, call: Call) -> Array:
     heads, has_rows = series.heads, by_position(solved.factor.nobs) > 0
     filled = np.append(np.flatnonzero(has_rows[1:] & ~has_rows[:-1]) + 1, len(status))
     begins = np.where(has_rows[heads], heads, filled[filled.searchsorted(heads)])
-    begins = np.where(begins < np.append(heads[1:], len(status)), begins, heads)
+    begins = np.where(begins < np.append(heads[1:], np.intp(len(status))), begins, heads)
     is_early = short - begins[heads.searchsorted(short, "right") - 1] + 1 < call.min_obs
     status[short[is_early]] = Status.OK.value
     return status

@@ -125,5 +125,5 @@ def without_blank_feature(solved: Solved) -> Solved:
     trace = trace and trace._replace(iterates=trim(trace.iterates))
     spread = solved.spread
     if spread is not None and spread.meat is not None:
-        spread = spread._replace(meat=spread.meat[..., :-1, :-1])
+        spread = spread._replace(meat=spread.meat[..., :-1, :-1], variances=trim(spread.variances))
     return solved._replace(factor=factor, coef=solved.coef[..., :0], trace=trace, spread=spread)

@@ -73,6 +73,7 @@ class Spread(NamedTuple):
     meat: Array | None  # [..., q, q]; None is the identity
     df: Array | None  # [...]: of the t and F tests; None is the residual degrees of freedom
     floor: Array | None = None  # [...]: what rounding alone may put in a meat made from residuals
+    variances: Array | None = None  # [..., P]: the meat along each parameter, summed directly
 
 
 class Effective(NamedTuple):

@@ -9,7 +9,7 @@ from typing import NamedTuple
 import numpy as np
 
 from .._kernels import sizes
-from .._kernels.arrays import Array, finite, join, namespace, only
+from .._kernels.arrays import Array, finite, join, lift, namespace, only
 from .._kernels.factorisations import inverse_cholesky, qr, solve_upper, triangle
 from .._kernels.products import diagonal, dot, identity_like, matmul, matvec, norm, vecmat
 from .._kernels.selection import top
@@ -107,7 +107,9 @@ def solve_by_rows(rows: Rows, spec: Spec, *, with_root: bool) -> tuple[Solved, A
         cond, trace = xp.full_like(inflation, np.inf), variance.sum(-1) * squares.max(-1)
     else:
         residual = xp.sqrt(dot(alpha, alpha))
-        root = _ridge_root(A, metric) if spec.keep is Keep.COVARIANCE else None
+        root = None
+        if spec.keep is Keep.COVARIANCE:
+            root = _ridge_root(A, w, metric, intercept=spec.intercept)
         kappa_squared = squared_condition(stretch, row_squares)
         cond = xp.sqrt(kappa_squared)
         trace = (xp.square(column_scale(xp.sqrt(squares), mean)) / metric).max(-1)
@@ -134,10 +136,29 @@ def squared_condition(stretch: Array, row_squares: Array) -> Array:
     return least * namespace(least).maximum(row_squares.max(-1) / stretch.max(-1), 1)
 
 
-def _ridge_root(A: Array, ridge: Array) -> Array:
+def _row_span(B: Array, w: Array | None, *, intercept: bool) -> tuple[Array, Array]:
+    """Q `[..., m, n]` and R of `Bᵀ = Q R`, for rows B `[..., n, m]` in some order.
+
+    Dropped rows add no direction, and nor does the last of centred ones. Their columns of Q are
+    zero: any others would have a variance, and degrees of freedom, that only cancel.
+    """
+    xp, n = namespace(B), B.shape[-2]
+    counts = xp.ones(B.shape[:-1], bool) if w is None else xp.broadcast_to(w != 0, B.shape[:-1])
+    if (
+        w is not None
+    ):  # Last of those that count comes the heaviest, which the others determine best.
+        order = xp.argsort(only(counts, w, np.inf), -1)
+        B = xp.take_along_axis(B, order[..., None], -2)
+    Q, R = qr(finite(B.mT))
+    place = lift(xp.arange(n, dtype=np.int32), counts.ndim)
+    kept = place < counts.sum(-1, keepdims=True, dtype=np.int32) - int(intercept)
+    return only(kept[..., None, :], Q, 0), only(kept[..., None], R, 0)
+
+
+def _ridge_root(A: Array, w: Array | None, ridge: Array, *, intercept: bool) -> Array:
     """`[..., p, n]`: with `Λ^-½ Aᵀ = Q R`, the Gram matrix is `RRᵀ + I` on the span of `Λ^-½ Q`."""
     scale = 1 / namespace(A).sqrt(ridge)[..., None]
-    Q, R = qr(finite(A.mT * scale))
+    Q, R = _row_span(A * scale.mT, w, intercept=intercept)
     S = triangle(join([R.mT, identity_like(R)], -2, core=2))
     return scale * matmul(Q, solve_upper(S, identity_like(S)))
 
@@ -150,5 +171,6 @@ def with_narrow_root(solved: Solved, rows: Rows, spec: Spec) -> Solved:
     w, centre = rows.row_weights(), factor.centre
     X = rows.measured(rows.X, centre and centre.shift[..., 0, :], w)
     X = rows.measured(X, centre and centre.offset[..., 0, :], w)
-    Q, _ = qr(finite(matmul(X[..., None, :, :], root).mT))
+    w = None if w is None else w[..., None, :]
+    Q, _ = _row_span(matmul(X[..., None, :, :], root), w, intercept=spec.intercept)
     return solved._replace(factor=factor._replace(root=matmul(root, Q)))

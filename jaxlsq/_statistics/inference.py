@@ -108,14 +108,16 @@ def _penalised_root(solved: Solved) -> tuple[Array, Array] | None:
 def _hat_trace(solved: Solved) -> tuple[Array, Array, Array | int]:
     """Where the trace of the hat matrix is known, and that trace as `directions − shrinkage`.
 
-    With G the centred Gram matrix, `rootᵀ(G + ridge)root` is the identity on min(rank, m)
-    directions, so the trace of `G root rootᵀ` is their number less `‖√ridge·root‖²`. An intercept
-    adds one direction. The two terms stay apart, so that a small shrinkage keeps its digits.
+    With G the centred Gram matrix, `rootᵀ(G + ridge)root` is the identity on the columns of root
+    that are not zero, so the trace of `G root rootᵀ` is their number less `‖√ridge·root‖²`. An
+    intercept adds one. The two terms stay apart, so that a small shrinkage keeps its digits.
     """
     factor, pair = solved.factor, _penalised_root(solved)
     directions, known = factor.rank, ~solved.failed & (factor.rank >= 0)
     if pair is not None:
-        directions = namespace(directions).minimum(directions, pair[0].shape[-1])
+        directions = namespace(directions).minimum(
+            directions, (pair[0] != 0).any(-2).sum(-1, dtype=np.int32)
+        )
     elif solved.ridge is not None:
         known = known & unbiased(solved)
     if solved.has_intercept:
@@ -226,26 +228,31 @@ def unscaled_error(W: Array, meat: Array | None, floor: Array | None = None) -> 
 
     It is NaN where the variance is only rounding, given a `Spread.floor`.
     """
+    length = norm(W)
     if meat is None:
-        return norm(W)
-    size, variance, is_rounding = _variance(W, meat, floor)
-    return only(~is_rounding, size * safe_sqrt(only(~is_rounding, variance, 1)))
-
-
-def _variance(W: Array, meat: Array, floor: Array | None) -> tuple[Array, Array, Array]:
-    """The length of each row, the variance in its direction, and whether that is only rounding."""
-    length, skip, eps = constant(norm(W)), meat.shape[-1] - W.shape[-1], np.finfo(W.dtype).eps
+        return length
+    skip, length = meat.shape[-1] - W.shape[-1], constant(length)
     W, meat = W / nonzero(length)[..., None], lift(meat[..., skip:, skip:], W.ndim)
     variance = dot(matmul(W, meat), W)
-    is_rounding = np.zeros((1,) * variance.ndim, bool)
-    if floor is not None:
-        terms = constant(dot(abs(W), safe_sqrt(abs(diagonal(meat)))[..., None, :]))
-        floor = lift(floor[..., None], variance.ndim)
-        is_rounding = abs(variance) <= floor + SUM_ROUNDING * eps * terms * terms
-        is_rounding = is_rounding & (floor > 0) & (length > 0)
+    if floor is None:
+        return _error(length, variance, False)
+    floor = lift(floor[..., None], variance.ndim)
+    is_rounding = (abs(variance) <= floor + form_rounding(W, meat)) & (floor > 0)
+    return _error(length, variance, is_rounding & (length > 0))
+
+
+def form_rounding(W: Array, meat: Array) -> Array:
+    """The rounding error of `wᵀ meat w` for each row of W."""
+    terms = constant(dot(abs(W), safe_sqrt(abs(diagonal(meat)))[..., None, :]))
+    return SUM_ROUNDING * np.finfo(W.dtype).eps * terms * terms
+
+
+def _error(length: Array, variance: Array, is_rounding: Array | bool) -> Array:
+    """From the length of a whitened row, and the variance in its direction."""
     # Only the meat of two-way clusters can be negative by more than rounding.
-    is_zero = (variance < 0) & (variance > -DEFAULT_RCOND_IN_EPS * eps)
-    return nonzero(length), only(~is_zero, variance, 0), is_rounding
+    is_zero = (variance < 0) & (variance > -DEFAULT_RCOND_IN_EPS * np.finfo(variance.dtype).eps)
+    is_known = namespace(variance).logical_not(is_rounding)
+    return only(is_known, nonzero(length) * safe_sqrt(only(is_known & ~is_zero, variance, 0)))
 
 
 def _whitened_parameters(solved: Solved) -> list[Array]:
@@ -257,28 +264,54 @@ def _whitened_parameters(solved: Solved) -> list[Array]:
     return [with_lead(solved, matmul(less_means(solved, origin), W), 1.0), W]
 
 
+def _parameter_rows(solved: Solved) -> Array:
+    """`[..., P, q]`: `whiten` of each parameter."""
+    *first, W = _whitened_parameters(solved)
+    return join([*first, with_lead(solved, W, 0.0)], -2, core=2)
+
+
+def unit_parameters(solved: Solved) -> Array:
+    """`[..., P, q]`: each parameter in whitened coordinates, divided by its constant length."""
+    B = _parameter_rows(solved)
+    return B / constant(nonzero(norm(B)))[..., None]
+
+
+def _own_variances(solved: Solved) -> tuple[Array, Array] | None:
+    """For a sandwich: each parameter's whitened length, and the variance in its direction."""
+    if solved.spread is None or solved.spread.variances is None:
+        return None
+    return constant(join(list(map(norm, _whitened_parameters(solved))))), finite(
+        solved.spread.variances
+    )
+
+
 def stderr(solved: Solved) -> Array:
-    (scale, meat), floor = scale_and_meat(solved), variance_floor(solved)
-    errors = join([unscaled_error(W, meat, floor) for W in _whitened_parameters(solved)])
+    scale, meat = scale_and_meat(solved)
+    if (own := _own_variances(solved)) is None:
+        errors = join([unscaled_error(W, meat) for W in _whitened_parameters(solved)])
+    else:
+        errors = _error(*own, has_no_variance(solved))
     return product(identified(solved), scale[..., None], errors)
 
 
 def has_no_variance(solved: Solved) -> Array:
     """`[..., P]`: the parameters to which a sandwich gives no variance beyond rounding."""
-    (scale, meat), floor = scale_and_meat(solved), variance_floor(solved)
-    if meat is None or floor is None:
-        return np.zeros(identified(solved).shape, bool)
-    is_rounding = join([_variance(W, meat, floor)[2] for W in _whitened_parameters(solved)])
-    return identified(solved) & (scale > 0)[..., None] & is_rounding
+    spread, known = solved.spread, identified(solved)
+    if spread is None or spread.variances is None or spread.floor is None:
+        return namespace(known).zeros_like(known)
+    has_noise = (scale_and_meat(solved)[0] > 0) & (spread.floor > 0)
+    return known & has_noise[..., None] & (abs(spread.variances) <= spread.floor[..., None])
 
 
 def covariance(solved: Solved) -> Array:
     """`[..., P, P]`."""
-    (scale, meat), (*first, W) = scale_and_meat(solved), _whitened_parameters(solved)
-    B = join([*first, with_lead(solved, W, 0.0)], -2, core=2) * finite(scale)[..., None, None]
-    known = identified(solved) & not_negative(scale)[..., None]
-    known = known & ~has_no_variance(solved)
+    scale, meat = scale_and_meat(solved)
+    B = _parameter_rows(solved) * finite(scale)[..., None, None]
+    known = identified(solved) & not_negative(scale)[..., None] & ~has_no_variance(solved)
     V = matmul(B if meat is None else matmul(B, meat), B.mT)
+    if (own := _own_variances(solved)) is not None:
+        variances = (finite(scale)[..., None] * own[0]) ** 2 * own[1]
+        V = only(identity(V, V.shape[-1], V.ndim) == 0, V, variances[..., None])
     return only(known[..., None] & known[..., None, :], V)
 
 

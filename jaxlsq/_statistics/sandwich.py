@@ -34,11 +34,11 @@ from .._methods.design import without_fills
 from .._runners.passes import add_up
 from .._runners.runner import Runner, Work
 from .._sources.dense import Dense
-from .._stages.error import PROMISE
 from .._stages.rows import Origin, Rows
 from .._stages.solved import Centre, Solved, Spread
 from .deletion import Deletion
-from .inference import df_resid, df_used, sample_size
+from .inference import df_resid, df_used, sample_size, unit_parameters
+from .whitening import finite_root
 
 T = TypeVar("T")
 
@@ -47,6 +47,8 @@ WORK = Work(1)
 LEAST_ROOM = 1 / 64
 # A variance is taken for rounding only under this share of the classical one.
 FLOOR_SHARE = 1e-4
+# By the bytes of the dtype, the error allowed for in fitted values, in eps.
+FLOOR_ERROR = {8: 2**13, 4: 2**7}
 
 
 class Whitened(NamedTuple):
@@ -57,9 +59,19 @@ class Whitened(NamedTuple):
     w: Array  # [..., n]
     nobs: Array  # [...], in the dtype of the data
     df: Array  # [...]: the residual degrees of freedom; 1 where there are none
+    directions: Array  # [..., P, q]: each parameter in whitened coordinates, at unit length
 
     def scores(self) -> Array:
         return (self.w * self.r)[..., None] * self.z
+
+    def squares(self, A: Array) -> Array:
+        """`[..., 1, q² + P]`: `AᵀA` for whitened scores A, then each parameter's sum of squares.
+
+        Those follow from `AᵀA` too, but cancel there if one is far smaller than the rest.
+        """
+        gram, along = _gram(A), matmul(A, self.directions.mT)
+        flat = gram.reshape(*gram.shape[:-2], gram.shape[-1] ** 2)
+        return join([flat, dot(along, along, -2)])[..., None, :]
 
 
 def _gram(A: Array) -> Array:
@@ -92,7 +104,7 @@ class HC:
             free = 1 - rows.w * dot(rows.z, rows.z)
             is_high = free < LEAST_ROOM
             u = self._inflated(u, only(~is_high, free, 1))
-        return _gram(u[..., None] * rows.z), is_high.sum(-1, dtype=np.int32)
+        return rows.squares(u[..., None] * rows.z), is_high.sum(-1, dtype=np.int32)
 
     def careful_meat(self, rows: Whitened, deletion: Deletion) -> Array:
         """HC2 or HC3 at any leverage, from all the rows at once."""
@@ -101,7 +113,7 @@ class HC:
         e, free = deletion.room(Q, sqrt_w * rows.r)
         # A row of leverage 1 is fitted exactly and shows no variance: it gets the pooled one.
         u = only(free > 0, self._inflated(e, nonzero(free)), rows.df[..., None] ** -0.5)
-        return _gram(u[..., None] * Q)
+        return rows.squares(u[..., None] * Q)
 
     def _inflated(self, residuals: Array, free: Array) -> Array:
         return residuals / (free if self.variant == 3 else namespace(free).sqrt(free))
@@ -132,9 +144,9 @@ class HAC:
         # Rows j apart share `width − j` moving windows, which makes Bartlett's weights.
         scores, span = rows.scores(), int(self.lags) + 1
         width = max(min(span, scores.shape[-2]), 1)
-        meat = _gram(moving_sums(scores, width)) / float(span)
+        meat = rows.squares(moving_sums(scores, width)) / float(span)
         if span > width:
-            meat = meat + (1 - width / span) * _gram(scores.sum(-2, keepdims=True))
+            meat = meat + (1 - width / span) * rows.squares(scores.sum(-2, keepdims=True))
         return meat * (rows.nobs / rows.df)[..., None, None] if self.correction else meat
 
 
@@ -176,7 +188,7 @@ class Clustered:
         for way, bound in enumerate(bounds):
             sums = sum_by_code(columns, codes[..., way], bound)
             shares = sums[..., -1] if self.decays else (sums[..., -1] > 0).astype(scores.dtype)
-            G, meat = shares.sum(-1), _gram(sums[..., :-1])
+            G, meat = shares.sum(-1), rows.squares(sums[..., :-1])
             G = G * G / nonzero(dot(shares, shares)) if self.decays else G
             factor = G / nonzero(G - 1) * (rows.nobs - 1) / rows.df
             meats.append(meat * factor[..., None, None] if self.correction else meat)
@@ -201,6 +213,7 @@ class _Fitted(NamedTuple):
     residual: Array
     nobs: Array
     df: Array
+    directions: Array
     deletion: Deletion | None
 
     def counted(self, rows: Rows) -> tuple[Array, Array, Array]:
@@ -231,8 +244,11 @@ def with_sandwich(run: Runner, solved: Solved, kind: Kind) -> Solved:
 
 def spread_of(run: Runner, solved: Solved, kind: Sandwich) -> Spread:
     deletion = Deletion.of(solved) if isinstance(kind, HC) and kind.variant > 1 else None
-    meat, df = _for_targets(run, solved, _meat, deletion, kind=kind)
-    return Spread(solved.residual, meat, df, _floor(solved))
+    squares, df = _for_targets(run, solved, _meat, deletion, kind=kind)
+    q = finite_root(solved).shape[-1] + solved.has_intercept
+    meat, variances = squares[..., 0, : q * q], squares[..., 0, q * q :]
+    meat = meat.reshape(*meat.shape[:-1], q, q)
+    return Spread(solved.residual, meat, df, _floor(solved), variances)
 
 
 def _floor(solved: Solved) -> Array:
@@ -241,7 +257,8 @@ def _floor(solved: Solved) -> Array:
     In an exact fit that would be every variance, so it must also be far below the classical one.
     """
     unexplained, df = constant((solved.unexplained, df_resid(solved)))
-    noise = (PROMISE * np.finfo(df.dtype).eps) ** 2 / only(unexplained > 0, unexplained, np.inf)
+    noise = (FLOOR_ERROR[df.dtype.itemsize] * np.finfo(df.dtype).eps) ** 2
+    noise = noise / only(unexplained > 0, unexplained, np.inf)
     return namespace(df).minimum(noise, FLOOR_SHARE / only(df > 1, df, 1))
 
 
@@ -260,7 +277,8 @@ def _for_targets(
     numbers = solved.coef, factor.root, factor.centre, solved.y_mean, solved.residual
     coef, root, centre, y_mean, residual = trees.map(finite, numbers)
     nobs = sample_size(solved).astype(df.dtype)
-    fitted = _Fitted(coef, root, centre, y_mean, residual, nobs, only(df > 0, df, 1), deletion)
+    df, directions = only(df > 0, df, 1), unit_parameters(solved)
+    fitted = _Fitted(coef, root, centre, y_mean, residual, nobs, df, directions, deletion)
 
     def step(tile: Runner, fitted: _Fitted) -> T:
         return tile.call(stage, fitted, **static)
@@ -321,4 +339,4 @@ def _whitened(rows: Rows, fitted: _Fitted, rest: Array | None) -> Whitened:
         # A weight of 0 cannot cancel a square that has overflowed.
         is_tame = (w != 0) | namespace(z).isfinite(dot(z, z) * (1 + r * r))
         z, r = only(is_tame[..., None], z, 0), only(is_tame, r, 0)
-    return Whitened(z, r, w, fitted.nobs, fitted.df)
+    return Whitened(z, r, w, fitted.nobs, fitted.df, fitted.directions)

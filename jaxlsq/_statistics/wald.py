@@ -46,9 +46,10 @@ def contrast_f(solved: Solved, contrasts: Array, values: Array) -> FStatistic:
     scale, meat = inference.scale_and_meat(solved)
     V = matmul(W if meat is None else matmul(W, meat), W.mT)
     gap = gap / nonzero(finite(scale))[..., None, None]
-    squares, definite = _quadratic_form(
-        V, gap, kept, inference.variance_floor(solved), near_identity=meat is None
-    )
+    least = inference.variance_floor(solved)
+    if least is not None and meat is not None:
+        least = least + inference.form_rounding(W, meat).max(-1, initial=0)
+    squares, definite = _quadratic_form(V, gap, kept, least, near_identity=meat is None)
     count = namespace(W).broadcast_to(kept.sum(-1).astype(gap.dtype), squares.shape)
     df = inference.df_tests(solved)
     has_value = (scale > 0) & definite | (scale == 0) & (squares > 0)

@@ -75,11 +75,16 @@ WINDOWS = {
 }
 
 
+def warning_for(kind):
+    """The longest gap in y, and the hole in time, leave these windows too few rows."""
+    is_short = kind in ("short", "span", "dates", "groups in time")
+    return pytest.warns(FitWarning, match="TOO_FEW") if is_short else contextlib.nullcontext()
+
+
 @pytest.mark.parametrize("kind", WINDOWS)
 def test_windows_equal_separate_fits(kind):
     (x, y, w), (options, W) = series(), WINDOWS[kind]
-    # The longest gap leaves only the short windows too few rows.
-    with pytest.warns(FitWarning) if kind == "short" else contextlib.nullcontext():
+    with warning_for(kind):
         f = fit_rolling(x, y, weights=w, min_obs=4, **options)
     expected, nobs = separately(x, y, W * w, 4, w)
     close(np.c_[f.params, f.stderr[:, 1]], expected, rtol=1e-9)
@@ -92,7 +97,8 @@ def test_the_tree_gives_the_same_windows(kind, monkeypatch):
     monkeypatch.setattr(sizes, "SHORT_WINDOW", 0)
     monkeypatch.setattr(sizes, "GATHERED_ROWS", 0)
     (x, y, w), (options, W) = series(), WINDOWS[kind]
-    f = fit_rolling(x, y, weights=w, min_obs=4, method="qr", **options)
+    with warning_for(kind):
+        f = fit_rolling(x, y, weights=w, min_obs=4, method="qr", **options)
     close(np.c_[f.params, f.stderr[:, 1]], separately(x, y, W * w, 4, w)[0], rtol=1e-9)
 
 
@@ -118,7 +124,8 @@ def test_no_entry_depends_on_a_later_row():
 @pytest.mark.parametrize("kind", ["rows", "expanding", "span", "groups"])
 def test_float32_windows_keep_their_dtype_and_their_digits(kind):
     (x, y, w), (options, W) = np.float32(series()), WINDOWS[kind]
-    f = fit_rolling(x, y, weights=w, min_obs=4, **options)
+    with warning_for(kind):
+        f = fit_rolling(x, y, weights=w, min_obs=4, **options)
     assert f.params.dtype == f.stderr.dtype == "float32"
     expected, nobs = separately(x.astype(float), y.astype(float), W * w.astype(float), 4)
     fitted, share = nobs >= 4, 1000 * np.finfo("float32").eps

@@ -85,3 +85,16 @@ def test_memory_is_a_few_copies_of_the_rows(call):
     peak = tracemalloc.get_traced_memory()[1]
     tracemalloc.stop()
     assert peak < 12 * X.nbytes
+
+
+@pytest.mark.parametrize(("dtype", "spread", "rtol"), [("f8", 3, 1e-6), ("f4", 1, 1e-2)])
+def test_errors_and_degrees_of_freedom_do_not_cancel(dtype, spread, rtol):
+    rng = np.random.default_rng(0)
+    X = (rng.normal(size=(12, 50)) * np.logspace(-spread, spread, 50)).astype(dtype)
+    y = rng.normal(size=12).astype(dtype)
+    y[:2] = np.nan
+    f = jaxlsq.fit(X, y, ridge=1e-3)
+    _, s, Vt = np.linalg.svd(X[2:] - X[2:].mean(0, float))
+    s, Vt = s[:9], Vt[:9]  # Ten centred rows span nine directions.
+    close(f.df_resid, np.sum(1e-3 / (s * s + 1e-3)), rtol=rtol)
+    close(f.stderr[1:] / f.sigma, np.linalg.norm(Vt.T * s / (s * s + 1e-3), axis=1), rtol=rtol)

@@ -123,3 +123,17 @@ def test_a_negative_two_way_variance_is_not_taken_for_rounding():
     close(f.covariance, [[-4 / 16]])
     assert np.isnan(f.stderr).all()
     assert "rounding" not in str(f.summary())
+
+
+def test_a_joint_test_sees_a_variance_that_is_only_rounding():
+    g, y = np.arange(40) // 10, np.random.default_rng(0).normal(size=40)
+    f = jaxlsq.fit(1.0 * np.c_[g == 1, g >= 2], y, cov=jaxlsq.Cluster(g))
+    assert np.isnan([f.stderr[1], f.test("x0").pvalue]).all()
+    close(f.test("x1").statistic, f.tvalues[2] ** 2, equal_nan=False)
+
+
+def test_a_small_variance_keeps_its_digits_beside_a_large_one():
+    x = np.arange(2000) % 2
+    y = (np.random.default_rng(0).normal(size=2000) * np.where(x, 1000, 1)).astype("f4")
+    f, expected = jaxlsq.fit(x.astype("f4"), y, cov="HC0"), y[::2].std(dtype=float) / 1000**0.5
+    close([f.stderr[0], f.covariance[0, 0] ** 0.5], expected, rtol=1e-3)
