@@ -61,8 +61,9 @@ SURVEY_ROWS = 4096
 SHORT_ROWS = 4096
 # Rows in a leaf of the QR tree, and the least number for each column, so that merging is cheap.
 LEAF_ROWS, LEAF_ASPECT = 1024, 8
-# The least and the most rows whose mean is subtracted before summing: one in so many.
-SHIFT_SAMPLES, ROWS_PER_SAMPLE = (4, 256), 32
+# The least and the most rows whose mean is subtracted before summing. In between, they number
+# (n / SAMPLE_ROWS)², since longer sums leave less room for the error that a poor shift adds.
+SHIFT_SAMPLES, SAMPLE_ROWS = (4, 256), 64
 # A product of this many numbers between 1 and 2 stays within float32's range.
 MANTISSA_BLOCK = 64
 

@@ -142,7 +142,7 @@ class Dense:
         """From a few rows. A poor choice costs a repair, never accuracy."""
         rows, n = self.rows, self.rows.X.shape[-2]
         least, most = sizes.SHIFT_SAMPLES
-        stride = n // min(max(n // sizes.ROWS_PER_SAMPLE, least), most, n)
+        stride = n // min(max((n // sizes.SAMPLE_ROWS) ** 2, least), most, n)
         # A prime stride seldom falls in step with a period in the rows, such as that of the gaps.
         stride = _prime_up_to(stride)
         picked = slice(stride // 2, None, stride)

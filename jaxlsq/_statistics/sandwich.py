@@ -214,7 +214,14 @@ class _Fitted(NamedTuple):
     nobs: Array
     df: Array
     directions: Array
-    deletion: Deletion | None
+
+    @classmethod
+    def of(cls, solved: Solved) -> "_Fitted":
+        df, factor = df_resid(solved), solved.factor
+        numbers = solved.coef, factor.root, factor.centre, solved.y_mean, solved.residual
+        coef, root, centre, y_mean, residual = trees.map(finite, numbers)
+        nobs, df = sample_size(solved).astype(df.dtype), only(df > 0, df, 1)
+        return cls(coef, root, centre, y_mean, residual, nobs, df, unit_parameters(solved))
 
     def counted(self, rows: Rows) -> tuple[Array, Array, Array]:
         """X less the shift, y less its mean, and the weights."""
@@ -243,8 +250,7 @@ def with_sandwich(run: Runner, solved: Solved, kind: Kind) -> Solved:
 
 
 def spread_of(run: Runner, solved: Solved, kind: Sandwich) -> Spread:
-    deletion = Deletion.of(solved) if isinstance(kind, HC) and kind.variant > 1 else None
-    squares, df = _for_targets(run, solved, _meat, deletion, kind=kind)
+    squares, df = _for_targets(run, solved, _meat, kind=kind)
     q = finite_root(solved).shape[-1] + solved.has_intercept
     meat, variances = squares[..., 0, : q * q], squares[..., 0, q * q :]
     meat = meat.reshape(*meat.shape[:-1], q, q)
@@ -264,37 +270,30 @@ def _floor(solved: Solved) -> Array:
 
 def share_unseen(run: Runner, solved: Solved) -> Array:
     """How much of the fit's rss, or of its leverage, the rows of `run` fail to account for."""
-    squares, leverage = _for_targets(run, solved, _totals, None)
+    squares, leverage = _for_targets(run, solved, _totals)
     is_noisy = solved.unexplained > np.finfo(squares.dtype).eps
     return namespace(squares).maximum(only(is_noisy, 1 - squares, 0), df_used(solved) - leverage)
 
 
-def _for_targets(
-    run: Runner, solved: Solved, stage: Callable[..., T], deletion: Deletion | None, **static: Any
-) -> T:
-    """`stage(source, fitted)`, with each target as a problem of its own."""
-    df, factor = df_resid(solved), solved.factor
-    numbers = solved.coef, factor.root, factor.centre, solved.y_mean, solved.residual
-    coef, root, centre, y_mean, residual = trees.map(finite, numbers)
-    nobs = sample_size(solved).astype(df.dtype)
-    df, directions = only(df > 0, df, 1), unit_parameters(solved)
-    fitted = _Fitted(coef, root, centre, y_mean, residual, nobs, df, directions, deletion)
+def _for_targets(run: Runner, solved: Solved, stage: Callable[..., T], **static: Any) -> T:
+    """`stage(source, solved)`, with each target as a problem of its own."""
 
-    def step(tile: Runner, fitted: _Fitted) -> T:
-        return tile.call(stage, fitted, **static)
+    def step(tile: Runner, own: Solved) -> T:
+        return tile.call(stage, own, **static)
 
     apart = run.over(run.source.targets_apart())
     has_work = solved.status.size and run.source.rows_in_all
-    return apart.map(step, fitted, work=WORK) if has_work else step(apart, fitted)
+    return apart.map(step, solved, work=WORK) if has_work else step(apart, solved)
 
 
-def _totals(source: Dense, fitted: _Fitted) -> tuple[Array, Array]:
+def _totals(source: Dense, solved: Solved) -> tuple[Array, Array]:
+    fitted = _Fitted.of(solved)
     rows = _whitened(source.rows, fitted, None if fitted.centre is None else 0 * fitted.residual)
     return dot(rows.w * rows.r, rows.r), dot(rows.w, dot(rows.z, rows.z))
 
 
-def _meat(source: Dense, fitted: _Fitted, *, kind: Sandwich) -> tuple[Array, Array | None]:
-    rows = source.rows
+def _meat(source: Dense, solved: Solved, *, kind: Sandwich) -> tuple[Array, Array | None]:
+    rows, fitted = source.rows, _Fitted.of(solved)
     # XLA partitions and differentiates whole arrays better than a loop over their rows.
     block = source.rows_in_all if is_jax(rows.X) else None
     rest = None if fitted.centre is None else source.merged(_rest, add_up, fitted, block=block)
@@ -302,12 +301,11 @@ def _meat(source: Dense, fitted: _Fitted, *, kind: Sandwich) -> tuple[Array, Arr
         meat, high = source.merged(
             lambda *a: kind.meat(_whitened(*a)), add_up, fitted, rest, block=block
         )
-        if fitted.deletion is None:
+        if kind.variant < 2:
             return meat, None
 
         def careful() -> Array:
-            assert fitted.deletion is not None
-            return kind.careful_meat(_whitened(rows, fitted, rest), fitted.deletion)
+            return kind.careful_meat(_whitened(rows, fitted, rest), Deletion.of(solved))
 
         lean = jax.checkpoint(careful) if is_jax(meat) else careful
         return if_any(high > 0, lean, lambda: meat), None
