@@ -19,6 +19,7 @@ from .._runners.compiling import compiled, has_tracers, in_host_memory, through_
 from .._runners.host import Host
 from .._runners.partitioning import on_their_mesh, partitioned
 from .._runners.picking import spread
+from .._runners.symbolic import with_symbols_mapped
 from .._runners.traced import Traced
 from .._sources.shards import Placement
 from .._status import Status
@@ -78,7 +79,9 @@ def _traced(call: Call, *extras: Any, job: Job[T], placement: Placement | None) 
         return job(Traced(source), *extras)
 
     def run_whole(call: Call, *extras: Any) -> T:
-        return _as_asked(job(Traced(call.source()), *extras), call)
+        return _as_asked(
+            with_symbols_mapped(lambda source: job(Traced(source), *extras), call.source()), call
+        )
 
     if placement is None:
         return partitioned(run_whole, call, *extras)

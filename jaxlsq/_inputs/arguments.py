@@ -4,7 +4,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from .._kernels.arrays import Array, is_jax
+from .._kernels.arrays import Array, broadcast, is_jax, is_symbolic
 from .conversion import ArrayInput, as_array, narrow, working_dtype
 from .frames import check_indexes, check_integers
 from .named_axes import check_axes
@@ -76,7 +76,7 @@ def read(
 
 def _check_shapes(data: Data) -> tuple[tuple[int, ...], bool]:
     X, y, weights, ridge, penalties, _ = data
-    *leading, n, p = (len(X), 1) if X.ndim == 1 else X.shape
+    *leading, n, p = (X.shape[0], 1) if X.ndim == 1 else X.shape
     axes = len(leading) + 2
     if y.ndim not in (1, axes - 1, axes):
         raise ValueError(
@@ -86,6 +86,12 @@ def _check_shapes(data: Data) -> tuple[tuple[int, ...], bool]:
         )
     several_targets = y.ndim == axes
     y_core = 1 + several_targets
+    if any(map(is_symbolic, (n, p, *y.shape[-y_core:]))):
+        raise ValueError(
+            f"only leading axes may be symbolic, and not the rows, columns or targets; got X of "
+            f"shape {X.shape} and y of shape {y.shape}. Export for the most rows that you need, "
+            "and pad with rows of weight 0."
+        )
     if y.shape[-y_core] != n:
         reading = "[..., n, k], as it has as many axes as X" if several_targets else "[..., n]"
         hint = " For a batch of y on one X, pass X[None]." if y.shape[-1] == n else ""
@@ -122,7 +128,7 @@ def common_batch(batches: dict[str, tuple[int, ...]]) -> tuple[int, ...]:
     if not any(batches.values()):
         return ()
     try:
-        return np.broadcast_shapes(*batches.values())
+        return broadcast(*batches.values())
     except ValueError:
         listed = ", ".join(f"{name} {shape}" for name, shape in batches.items())
         raise ValueError(f"the leading axes do not broadcast: {listed}") from None

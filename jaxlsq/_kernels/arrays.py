@@ -4,6 +4,7 @@ Code that is written against `namespace` runs at once on NumPy arrays, and can b
 differentiated on JAX's. It never uses `+=` and the like, which would overwrite a NumPy array.
 """
 
+import math
 from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any, TypeAlias, TypeVar
 
@@ -118,9 +119,30 @@ def join(parts: Sequence[Array], axis: int = -1, core: int = 1) -> Array:
         return parts[0]
     xp, shapes = namespace(*parts), {part.shape[:-core] for part in parts}
     if len(shapes) > 1:
-        batch = np.broadcast_shapes(*shapes)
+        batch = broadcast(*shapes)
         parts = [xp.broadcast_to(part, batch + part.shape[-core:]) for part in parts]
     return xp.concatenate(parts, axis)
+
+
+def is_symbolic(length: object) -> bool:
+    """Whether the length of an axis is left open, as `jax.export` allows."""
+    return not isinstance(length, int | np.integer)
+
+
+def nominal_size(shape: tuple[int, ...]) -> float:
+    """The number of entries, for the choice of a kernel. A symbolic one counts as endless."""
+    size = math.prod(shape)
+    return math.inf if is_symbolic(size) else size
+
+
+def broadcast(*shapes: tuple[int, ...]) -> tuple[int, ...]:
+    """`np.broadcast_shapes`, but quick for equal shapes, and for symbolic lengths too."""
+    if shapes.count(shapes[0]) == len(shapes):
+        return shapes[0]
+    try:
+        return np.broadcast_shapes(*shapes)
+    except TypeError:
+        return jnp.broadcast_shapes(*shapes)
 
 
 def power_of_two(n: int) -> int:

@@ -1,14 +1,13 @@
 """Cholesky, QR, SVD and triangular solves for batches of matrices. None of them ever raises."""
 
 import functools
-import math
 from collections.abc import Callable
 from typing import Any
 
 import numpy as np
 
 from . import sizes, trees
-from .arrays import Array, choose, finite, is_jax, namespace
+from .arrays import Array, choose, finite, is_jax, namespace, nominal_size
 from .lazy import jax, jnp, lax
 from .platforms import device_tuning
 from .products import diagonal, identity_like
@@ -31,7 +30,7 @@ def _lapack(routine: Callable[..., Any]) -> Callable[..., Any]:
 
     @functools.wraps(routine)
     def dispatch(*matrices: Array) -> Any:
-        is_batch = is_jax(*matrices) and math.prod(matrices[0].shape[:-2]) > 1
+        is_batch = is_jax(*matrices) and nominal_size(matrices[0].shape[:-2]) > 1
         if not is_batch or jax.__version_info__ >= SAFE_BATCHED_LAPACK:
             return routine(*matrices)
         return lax.platform_dependent(*matrices, cpu=one_by_one, default=routine)
@@ -46,7 +45,7 @@ def inverse_cholesky(G: Array) -> Array:
     if not is_jax(G):
         return _inverse_cholesky_numpy(G)
     is_narrow = G.shape[-1] <= device_tuning().across_columns
-    suits = is_narrow and math.prod(G.shape[:-2]) >= sizes.ACROSS_BATCH
+    suits = is_narrow and nominal_size(G.shape[:-2]) >= sizes.ACROSS_BATCH
     if not suits or jax.__version_info__ < VECTORISED_LOOPS:
         return _inverse_cholesky(G)
     return _inverse_cholesky_across(G)
@@ -116,7 +115,7 @@ def qr(A: Array) -> tuple[Array, Array]:
 
 def solve_upper(R: Array, B: Array) -> Array:
     """`R⁻¹ B` by back substitution; not finite if R is singular."""
-    if max(B.shape[-2:]) > sizes.FUSED_COLUMNS or math.prod(R.shape[:-2]) < sizes.ACROSS_BATCH:
+    if max(B.shape[-2:]) > sizes.FUSED_COLUMNS or nominal_size(R.shape[:-2]) < sizes.ACROSS_BATCH:
         return _solve_upper(R, B)
     rows: dict[int, Array] = {}
     for i in reversed(range(R.shape[-1])):

@@ -7,7 +7,7 @@ import operator
 import numpy as np
 
 from . import sizes
-from .arrays import Array, barrier, constant, is_jax, lift, namespace, nonzero, safe_sqrt
+from .arrays import Array, barrier, broadcast, constant, is_jax, lift, namespace, nonzero, safe_sqrt
 from .lazy import jnp, lax
 from .platforms import device_tuning
 from .reductions import sums
@@ -38,7 +38,7 @@ def cross(A: Array, B: Array) -> Array:
 def is_shared(A: Array, v: Array) -> bool:
     """Whether each matrix of `A` `[..., n, p]` meets several vectors of `v` `[..., m]`."""
     batch = A.shape[:-2]
-    return math.prod(batch) < math.prod(np.broadcast_shapes(batch, v.shape[:-1]))
+    return math.prod(batch) != math.prod(broadcast(batch, v.shape[:-1]))
 
 
 def matvec(A: Array, v: Array) -> Array:

@@ -25,6 +25,8 @@ MAX_PROGRAMS = 128
 
 # A compiled tile of NumPy data is halved while more than this share of the work is repeated.
 TILE_WASTE = 1 / 5
+# A batch of symbolic length goes this many small tiles at a time, which even one problem pays for.
+SYMBOLIC_TILES = 8
 # A traced repair takes about this share of its batch at once, which bounds the work on padding.
 SECOND_RUNG_SHARE, THIRD_RUNG_SHARE, REWEIGHTING_SHARE = 1 / 16, 1 / 128, 1 / 8
 # The arrays of about p × p numbers that the first rung keeps alive for each problem.

@@ -5,6 +5,7 @@ from typing import TypeVar
 
 from .._kernels.arrays import constant, is_jax
 from .._kernels.lazy import jax
+from .._runners.symbolic import in_fixed_tiles
 from .._sources.dense import Dense
 
 T = TypeVar("T")
@@ -14,12 +15,12 @@ def batched(solve: Callable[[Dense], T], source: Dense) -> T:
     """`solve(source)`, with no derivatives. Its results lead with the batch's axes."""
     if not is_jax(source.rows.X):
         return solve(source)
-    call = jax.custom_batching.custom_vmap(lambda source: solve(source))
+    call = jax.custom_batching.custom_vmap(lambda source: in_fixed_tiles(solve, source))
 
     @call.def_vmap
     def add_axis(size: int, mapped: list[Dense], source: Dense) -> tuple[T, T]:
         solved = call(jax.tree.map(lambda a, m: a if m else a[None], source, mapped[0]))
-        varies = jax.tree.map(lambda a: len(a) == size, solved)
+        varies = jax.tree.map(lambda a: a.shape[0] == size, solved)
         return jax.tree.map(lambda a, v: a if v else a[0], solved, varies), varies
 
     return call(constant(source))

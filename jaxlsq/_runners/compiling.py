@@ -123,7 +123,7 @@ def portable(function: F) -> F:
         if not arrays:
             return quietly(*arguments, **static)
         size = sum(a.size * a.dtype.itemsize for a in arrays)
-        if size * sizes.JAX_WEIGHT <= sizes.MODEST_BYTES and in_host_memory(arrays):
+        if in_host_memory(arrays) and size * sizes.JAX_WEIGHT <= sizes.MODEST_BYTES:
             return through_numpy(functools.partial(quietly, **static), *arguments)
         return compiled_anywhere(function, *arguments, **static)
 

@@ -18,7 +18,7 @@ from .._kernels.arrays import is_jax, power_of_two
 from .._kernels.platforms import device_for_numpy, tuning_of
 from .buffers import Buffers, aligned_empty
 from .compiling import at_once, compiled
-from .picking import flatten, pick, spread
+from .picking import flatten, pick, spread, unflatten
 from .runner import HostSource, Piece, Runner, Step, Work
 from .threads import in_threads
 from .traced import Traced
@@ -141,9 +141,7 @@ class Collector:
                 whole[piece.into] = part.take(piece.kept, 0, mode="clip")
 
     def whole(self) -> Any:
-        return trees.with_leaves(
-            self.like, [a.reshape(self.batch + a.shape[1:]) for a in self.leaves]
-        )
+        return unflatten(trees.with_leaves(self.like, self.leaves), self.batch)
 
 
 class Cut(NamedTuple):

@@ -18,6 +18,10 @@ def flatten(leaf: Array, batch: tuple[int, ...]) -> Array:
     return leaf.reshape(math.prod(leaf.shape[: len(batch)]), *leaf.shape[len(batch) :])
 
 
+def unflatten(tree: T, batch: tuple[int, ...]) -> T:
+    return trees.map(lambda a: a.reshape(batch + a.shape[1:]), tree)
+
+
 def spread(tree: T, batch: tuple[int, ...]) -> T:
     """`tree`, with every array broadcast to the whole batch."""
 
@@ -48,8 +52,18 @@ def _pick_traced(leaf: Array, batch: tuple[int, ...], selection: Span | Array) -
             return lax.dynamic_slice_in_dim(flat, selection.start, selection.size)
         selection = selection.start + jnp.arange(selection.size, dtype=selection.start.dtype)
     if own != batch:
-        selection = jnp.ravel_multi_index(jnp.unravel_index(selection, batch), own, mode="clip")
+        selection = _own_positions(selection, batch, own)
     return flat.at[selection].get(mode="promise_in_bounds", wrap_negative_indices=False)
+
+
+def _own_positions(positions: Array, batch: tuple[int, ...], own: tuple[int, ...]) -> Array:
+    """Positions in a flattened batch, as those in an array that is shared along some axes."""
+    found = jnp.zeros_like(positions)
+    for axis, length in enumerate(own):
+        if length != 1:
+            place = positions // math.prod(batch[axis + 1 :]) % length
+            found = found * length + place
+    return found
 
 
 def _pick_host(leaf: np.ndarray, batch: tuple[int, ...], selection: slice | np.ndarray) -> Array:

@@ -9,7 +9,7 @@ from .._kernels.arrays import Array, choose
 from .._kernels.lazy import JaxArray, jax, jnp, lax
 from .._kernels.loops import if_any, varying_like, while_loop
 from .._kernels.platforms import device_tuning
-from .picking import flatten, pick, spread
+from .picking import flatten, pick, spread, unflatten
 from .runner import Span, Step, TracedSource, Work
 
 T = TypeVar("T")
@@ -56,10 +56,9 @@ class Traced(NamedTuple):
 
             return trees.map(put, results, visit(start)), None
 
-        shapes = jax.eval_shape(visit, jnp.int32(0))
-        blank = trees.map(lambda a: jnp.zeros_like(a, shape=(count, *a.shape[1:])), shapes)
+        blank = blank_like(jax.eval_shape(visit, jnp.int32(0)), count)
         results, _ = lax.scan(store, blank, jnp.arange(math.ceil(count / size), dtype=jnp.int32))
-        return _unflatten(results, batch)
+        return unflatten(results, batch)
 
     def where(self, flags: Array, step: Step[T], state: T, *given: Any, work: Work) -> T:
         batch = self.source.batch
@@ -77,13 +76,13 @@ class Traced(NamedTuple):
             new = step(
                 Traced(source.part(Span(start, count))), *pick(given, batch, Span(start * 0, count))
             )
-            new = _unflatten(spread(new, (count,)), batch)
+            new = unflatten(spread(new, (count,)), batch)
             return trees.map(lambda a, b: choose(flags, a, b), new, state)
 
         if size >= count:
             return if_any(flags, redo_all, lambda: state)
         flat = trees.map(lambda a: flatten(a, batch), state)
-        return _unflatten(update(redo, flat, flags.ravel(), size), batch)
+        return unflatten(update(redo, flat, flags.ravel(), size), batch)
 
 
 def update(function: Callable[[Array], T], state: T, flags: Array, size: int) -> T:
@@ -102,17 +101,18 @@ def update(function: Callable[[Array], T], state: T, flags: Array, size: int) ->
 
         return done + size, queue, trees.map(put, state, spread(function(index), (size,)))
 
-    start = jnp.int32(0), jnp.zeros(len(flags), jnp.int32), state
+    start = jnp.int32(0), jnp.zeros(flags.shape, jnp.int32), state
     start = varying_like(start, flags)
     return while_loop(lambda carry: carry[0] < total, step, start)[2]
 
 
 def _flagged_first(flags: Array) -> Array:
     """The positions of `flags` that are set, in order, and then zeros."""
-    place = jnp.where(flags, flags.cumsum(dtype=jnp.int32) - 1, len(flags))
-    positions = jnp.arange(len(flags), dtype=jnp.int32)
+    place = jnp.where(flags, flags.cumsum(dtype=jnp.int32) - 1, flags.size)
+    positions = jnp.arange(flags.size, dtype=jnp.int32)
     return jnp.zeros_like(positions).at[place].set(positions, mode="drop")
 
 
-def _unflatten(tree: T, batch: tuple[int, ...]) -> T:
-    return trees.map(lambda a: a.reshape(batch + a.shape[1:]), tree)
+def blank_like(shapes: T, count: int) -> T:
+    """Zeros for the results of `count` problems, from the shapes of those of one tile."""
+    return trees.map(lambda a: jnp.zeros_like(a, shape=(count, *a.shape[1:])), shapes)

@@ -9,7 +9,7 @@ from typing import Any, ClassVar, Self, TypeVar
 import numpy as np
 
 from .._kernels import gram, sizes, trees
-from .._kernels.arrays import Array, namespace, power_of_two
+from .._kernels.arrays import Array, broadcast, namespace, power_of_two
 from .._kernels.doubled import Doubled
 from .._kernels.gram import Moments
 from .._kernels.platforms import device_tuning, tuning
@@ -22,7 +22,7 @@ from .._runners.runner import Piece, Selection, Work
 from .._stages import newton, normal, qr, wide
 from .._stages.error import Summing
 from .._stages.refinement import ExactGradient
-from .._stages.rows import Drop, Origin, Rows, broadcast, first_moments, means
+from .._stages.rows import Drop, Origin, Rows, first_moments, means
 from .._stages.scaling import Extremes, Scaling
 from .._stages.solved import Solved
 from .._stages.spec import Keep, Spec

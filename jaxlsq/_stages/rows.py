@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from .._kernels import sizes, trees
-from .._kernels.arrays import Array, is_jax, namespace, nonzero, only, pad
+from .._kernels.arrays import Array, broadcast, is_jax, namespace, nonzero, only, pad
 from .._kernels.products import dot, fused_vecmat, minus_row, vecmat
 from .._kernels.reductions import sum_of_logs
 from .._kernels.trees import static
@@ -156,8 +156,3 @@ def _may_hold_nan(columns: Array) -> bool:
         return False
     least = columns.min()
     return bool(least != least)
-
-
-def broadcast(*shapes: tuple[int, ...]) -> tuple[int, ...]:
-    """`np.broadcast_shapes`, which is slow, but for the usual case of equal shapes."""
-    return shapes[0] if shapes.count(shapes[0]) == len(shapes) else np.broadcast_shapes(*shapes)

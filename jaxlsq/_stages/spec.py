@@ -7,9 +7,8 @@ from typing import Any
 import numpy as np
 
 from .._kernels import trees
-from .._kernels.arrays import Array
+from .._kernels.arrays import Array, broadcast
 from .._kernels.trees import static
-from .rows import broadcast
 
 # Rounding noise in a tree QR of unit columns stays under 5 eps for any number of rows.
 DEFAULT_RCOND_IN_EPS = 32
