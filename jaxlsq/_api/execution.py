@@ -113,7 +113,8 @@ def _status(results: Any) -> Array:
 
 def rows_given(count: int | np.ndarray, status: Array) -> Array:
     """How many rows all the problems were given, or each, as an array that goes with `status`."""
-    dtype = np.int32 if np.max(count, initial=0) <= np.iinfo(np.int32).max else np.int64
+    most = count if isinstance(count, int) else count.max(initial=0)
+    dtype = np.int32 if most < 2**31 else np.int64
     counts: Array = np.array(count, dtype, ndmin=status.ndim)
     counts = np.broadcast_to(counts, status.shape) if _is_mapped(status) else counts
     return jax.device_put(counts) if is_jax(status) else counts

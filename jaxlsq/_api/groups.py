@@ -2,7 +2,7 @@
 
 import dataclasses
 import numbers
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -25,6 +25,7 @@ from .._kernels.lazy import jax
 from .._methods.solve import Method
 from .._methods.tables import solve_scattered
 from .._results.aligned import GroupFit
+from .._runners.buffers import contiguous
 from .._runners.picking import spread
 from .._runners.runner import Runner
 from .._sources.runs import Runs
@@ -104,14 +105,16 @@ def fit_groups(
         check_summary("in fit_groups on JAX arrays", solver, call.cov)
 
     codes = jax.device_put(codes) if beside_jax and not is_jax(codes, penalty) else codes
-    solved = execute(
+    solved, sizes = execute(
         _Groups(solver, call.cov, len(keys)), call, codes, penalty, follows_sharding=False
     )
-    given = None
-    if not call.layout.device:
-        sizes = np.bincount(codes + 1, minlength=len(keys) + 1)[1:]
-        given = rows_given(sizes[:, None] if call.layout.several_targets else sizes, solved.status)
+    given = None if sizes is None else rows_given(sizes, solved.status)
     return GroupFit(solved, finish(solved, call, Labels.of(X, y).replace(keys=keys)), given)
+
+
+class _Fitted(NamedTuple):
+    solved: Solved
+    sizes: np.ndarray | None  # [groups, 1]: the rows of each; None for JAX arrays
 
 
 @dataclasses.dataclass(frozen=True)
@@ -120,27 +123,29 @@ class _Groups:
     cov: Kind
     count: int
 
-    def __call__(self, run: Runner, codes: Array, ridge: Array | None) -> Solved:
+    def __call__(self, run: Runner, codes: Array, ridge: Array | None) -> _Fitted:
         # The solvers need a row and a group, even if neither counts.
         table, count = run.source.with_rows(1), max(self.count, 1)
         spec = trees.map(lambda a: a[None], table.spec)
         spec = spec.replace(ridge=None if ridge is None else ridge.astype(table.rows.dtype))
+        sizes = None
         if not len(codes):
             codes = np.full(1, -1, np.int32)
         if is_jax(table.rows.X):
             solved = solve_scattered(table.rows, spec, codes, count, self.method)
         else:
-            inside = (codes >= 0) & (codes < count)
-            order, start, stop = sort_rows(
-                np.asarray(codes) if inside.all() else np.where(inside, codes.astype(int), -1),
-                count,
-            )
-            runs = Runs(trees.map(np.ascontiguousarray, table.rows), spec, start, stop, order)
+            if table.in_place:  # Only JAX labels may lie outside the keys.
+                codes = np.where((codes >= 0) & (codes < count), codes.astype(int), -1)
+            order, start, stop = sort_rows(np.asarray(codes), count)
+            runs = Runs(trees.map(contiguous, table.rows), spec, start, stop, order)
             solved = run.over(runs).map(Regression(self.method, self.cov), work=self.method.work)
             if table.in_place:  # JAX arrays get the shapes that a trace would give them.
                 solved = spread(solved._replace(ridge=None), (count, table.targets))
                 solved = solved._replace(ridge=None if ridge is None else spec.ridge[:, None])
-        return solved if self.count else trees.map(lambda a: a[:0], solved)
+            else:
+                sizes = (stop - start)[:, None]
+        fitted = _Fitted(solved, sizes)
+        return fitted if self.count else trees.map(lambda a: a[:0], fitted)
 
 
 def _read_groups(

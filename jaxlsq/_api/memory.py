@@ -11,13 +11,15 @@ from .._statistics.sandwich import Sandwich
 CGROUP_LIMIT = pathlib.Path("/sys/fs/cgroup/memory.max")
 # Numbers that a fit keeps for each problem, beside its vectors and matrices.
 SCALAR_FIELDS = 10
+# Asking the system for its memory takes a tenth as long as a small fit.
+SURELY_FITS = 2**20
 
 
 def check_size(what: str, count: int, call: Call) -> None:
     """Raise if the fits of `count` groups or windows would not fit in memory."""
     p, matrices = call.p, 0 if call.cov is None else 1 + isinstance(call.cov, Sandwich)
     size = count * (SCALAR_FIELDS + 3 * p + matrices * p * p) * call.layout.dtype.itemsize
-    if size > (limit := available_memory(call.layout.device)):
+    if size > SURELY_FITS and size > (limit := available_memory(call.layout.device)):
         cure = f", or pass cov=None, which keeps no {p} × {p} matrix for each" if matrices else ""
         raise MemoryError(
             f"the fits of {count} {what} would take {size / 1e9:.3g} GB, but there are only "

@@ -1,5 +1,6 @@
 """pandas, Polars and Arrow in and out, through Narwhals, which loads only when one appears."""
 
+import functools
 import importlib.util
 import sys
 from collections.abc import Mapping, Sequence
@@ -7,24 +8,53 @@ from typing import Any
 
 import numpy as np
 
-from .._kernels import sizes
+from .._runners.buffers import by_rows
 from .messages import warn_if_blurred
 from .missing import is_missing
 from .times import OFFSET, as_numpy, is_time, read_times, seconds
 
 BACKENDS = ("pandas", "polars", "pyarrow")
+PLAIN_POLARS = {"Boolean", "Float32", "Float64"} | {
+    f"{kind}{bits}" for kind in ("Int", "UInt") for bits in (8, 16, 32, 64)
+}
 # Float64 holds every integer below this.
 EXACT_INTEGERS = 2**53
 
 
 def backend_of(value: Any) -> str | None:
     """The library that `value` belongs to, if it is one that makes frames."""
-    if type(value) is np.ndarray or value is None:
+    return _backend_of_class(value.__class__)
+
+
+@functools.lru_cache
+def _backend_of_class(kind: type) -> str | None:
+    libraries = (base.__module__.partition(".")[0] for base in kind.__mro__)
+    return next((library for library in libraries if library in BACKENDS), None)
+
+
+def plain_numbers(value: Any) -> np.ndarray | None:
+    """A series that holds only what NumPy holds, as that array; None for anything else.
+
+    Narwhals takes longer to wrap a column than NumPy takes to fit a short one.
+    """
+    if (backend := backend_of(value)) is None or backend == "pyarrow":
         return None
-    for kind in type(value).__mro__:
-        if (library := kind.__module__.partition(".")[0]) in BACKENDS:
-            return library
-    return None
+    if not (isinstance(value, sys.modules[backend].Series) and len(value)):
+        return None
+    dtype = value.dtype
+    if backend == "pandas":
+        return value.to_numpy() if _is_plain(dtype) else None
+    is_plain = type(dtype).__name__ in PLAIN_POLARS and not value.null_count()
+    return value.to_numpy() if is_plain else None
+
+
+def _is_plain(dtype: Any) -> bool:
+    return isinstance(dtype, np.dtype) and dtype.kind in "biuf"
+
+
+def _refuse_lazy(name: str, value: Any) -> None:
+    if backend_of(value) == "polars" and isinstance(value, sys.modules["polars"].LazyFrame):
+        raise TypeError(f"{name} is a lazy frame; call its collect() first")
 
 
 def wrap(name: str, value: Any) -> Any:
@@ -33,13 +63,12 @@ def wrap(name: str, value: Any) -> Any:
         return None
     import narwhals.stable.v2 as nw
 
+    _refuse_lazy(name, value)
     if backend == "pandas":
         value = _plain_pandas(value)
     if backend_of(value) == "pyarrow":
         value = _plain_arrow(value)
     wrapped = nw.from_native(value, allow_series=True, pass_through=True)
-    if isinstance(wrapped, nw.LazyFrame):
-        raise TypeError(f"{name} is a lazy frame; call its collect() first")
     return wrapped if isinstance(wrapped, nw.DataFrame | nw.Series) else None
 
 
@@ -78,8 +107,9 @@ def frame_names(name: str, value: Any) -> tuple[str, ...] | None:
     """The names of a frame's columns, which may repeat; None if `value` is no frame."""
     if (backend := backend_of(value)) is None:
         return None
-    if backend == "polars":
-        wrap(name, value)  # It refuses a lazy frame.
+    if backend != "pyarrow" and isinstance(value, sys.modules[backend].Series):
+        return None  # Polars is slow to say that it lacks an attribute.
+    _refuse_lazy(name, value)
     attribute = "column_names" if backend == "pyarrow" else "columns"
     return tuple(map(str, getattr(value, attribute))) if hasattr(type(value), attribute) else None
 
@@ -113,8 +143,7 @@ def to_numbers(name: str, value: Any, columns: Sequence[str] | None = None) -> n
     Nulls become NaN, and dates and durations seconds. `columns` picks a frame's columns by name.
     """
     if (names := frame_names(name, value)) is None:
-        series = wrap(name, value)
-        return None if series is None else series_to_numbers(name, series)
+        return _column_to_numbers(name, value)
     columns, distinct = names if columns is None else tuple(columns), set(names)
     if absent := [column for column in columns if column not in distinct]:
         raise ValueError(f"{name} lacks the columns {absent}; it has {list(names)}")
@@ -122,24 +151,26 @@ def to_numbers(name: str, value: Any, columns: Sequence[str] | None = None) -> n
     positions = range(len(names)) if is_whole else [position_of(c, names) for c in columns]
     if backend_of(value) == "pandas":  # One block of plain numbers needs no copy.
         dtypes = set((picked := value if is_whole else value.iloc[:, positions]).dtypes)
-        if len(dtypes) == 1 and all(isinstance(d, np.dtype) and d.kind in "biuf" for d in dtypes):
+        if len(dtypes) == 1 and all(map(_is_plain, dtypes)):
             return picked.to_numpy()
     parts = []
     for j in positions:
         label = f"column {names[j]!r} of {name}"
-        parts.append(series_to_numbers(label, wrap(label, column_at(value, j))))
-        check_integers(label, parts[-1])
+        part = _column_to_numbers(label, column_at(value, j))
+        assert part is not None
+        check_integers(label, part)
+        parts.append(part)
     if not parts:
         return np.zeros((len(value), 0), bool)
-    single = all(part.dtype in (np.float32, bool) for part in parts)
-    single &= any(part.dtype == np.float32 for part in parts)
-    # Every later step reads by rows, and blocks that fit the cache are cheap to interleave.
-    table = np.empty((len(value), len(parts)), np.float32 if single else np.float64)
-    for start in range(0, len(table), sizes.FRAME_ROWS):
-        rows = slice(start, start + sizes.FRAME_ROWS)
-        for j, part in enumerate(parts):
-            table[rows, j] = part[rows]
-    return table
+    kinds = {part.dtype.char for part in parts}
+    return by_rows(parts, np.dtype("f" if kinds - {"?"} == {"f"} else "d"))
+
+
+def _column_to_numbers(name: str, value: Any) -> np.ndarray | None:
+    if (plain := plain_numbers(value)) is not None:
+        return plain
+    series = wrap(name, value)
+    return None if series is None else series_to_numbers(name, series)
 
 
 def are_large(integers: np.ndarray) -> bool:

@@ -5,7 +5,9 @@ from typing import Any
 
 import numpy as np
 
+from .._kernels import sizes
 from .._kernels.lazy import JaxArray, Tracer
+from .._runners.threads import in_threads
 from .frames import check_indexes, column_at, column_names, frame_names, position_of
 from .labels import Keys
 from .named_columns import is_single
@@ -106,9 +108,17 @@ def sort_rows(codes: np.ndarray, groups: int) -> tuple[np.ndarray | None, np.nda
         packed = codes.astype(np.int64)
         packed <<= bits
         packed |= np.arange(len(codes))
-        packed.sort()
+        _sort(packed)
         edges = packed.searchsorted(np.arange(groups + 1) << bits)
         order = np.bitwise_and(packed, (1 << bits) - 1, packed)
     else:
         edges = codes.searchsorted(np.arange(groups + 1, dtype=codes.dtype))
     return order, edges[:-1], edges[1:]
+
+
+def _sort(values: np.ndarray) -> None:
+    """In place. NumPy sorts in one thread, so a long array is first split at its median."""
+    if len(values) < sizes.MANY_LABELS:
+        return values.sort()
+    values.partition(half := len(values) // 2)
+    in_threads(np.ndarray.sort, [values[:half], values[half:]])

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from .._kernels import sizes
-from .frames import EXACT_INTEGERS, backend_of, frame_names, wrap
+from .frames import EXACT_INTEGERS, backend_of, frame_names, plain_numbers, wrap
 from .missing import is_missing
 from .times import on_clock_of, read_times, split_seconds
 
@@ -24,6 +24,8 @@ def number(name: str, labels: Any) -> Numbered:
     """Number an array of any shape, a sequence, or a series of any library."""
     if frame_names(name, labels) is not None:
         raise TypeError(f"{name} must be one column of labels, got a frame")
+    if (plain := plain_numbers(labels)) is not None:
+        return _of_array(name, plain)
     if (series := wrap(name, labels)) is not None:
         return _of_series(name, series)
     if isinstance(labels, np.ma.MaskedArray):
@@ -50,7 +52,7 @@ def _with_gaps(found: Numbered, present: np.ndarray) -> Numbered:
 
 def _through(found: Numbered, positions: np.ndarray) -> Numbered:
     """The labels at `positions` among those that were `found`. The position −1 has none."""
-    return found._replace(codes=np.append(found.codes, np.int32(-1))[positions])
+    return found._replace(codes=np.append(found.codes, np.int32(-1)).take(positions))
 
 
 def _of_series(name: str, series: Any) -> Numbered:
@@ -75,14 +77,36 @@ def _of_series(name: str, series: Any) -> Numbered:
             return Numbered(np.empty(0, object), np.full(len(present), -1, np.int32))
         return _with_gaps(_of_series(name, series.drop_nulls()), present)
     if len(series) and dtype in (nw.String, nw.Categorical, nw.Enum):
-        text = series.alias("label").cast(nw.String)
-        items = text.unique().to_list()
-        found = _of_array(name, np.array(items, object))
-        codes = text.replace_strict(items, found.codes.tolist(), return_dtype=nw.Int32)
-        return found._replace(codes=codes.to_numpy())
+        factorise = _factorise_polars if backend_of(native) == "polars" else _factorise_arrow
+        positions, items = factorise(native)
+        return _through(_of_array(name, np.array(items, object)), positions)
     if dtype in (nw.Int128, nw.UInt128):
         return _of_array(name, np.array(series.to_list(), object))
     return _of_array(name, series.to_numpy())
+
+
+def _factorise_arrow(text: Any) -> tuple[np.ndarray, list[str]]:
+    """The position of each label among the distinct ones, and those, in any order."""
+    chunks = text.dictionary_encode().unify_dictionaries().chunks
+    return np.concatenate([c.indices.to_numpy() for c in chunks]), chunks[0].dictionary.to_pylist()
+
+
+def _factorise_polars(text: Any) -> tuple[np.ndarray, list[str]]:
+    """The same. Polars takes longer to find labels than to look them up, and a sample has most."""
+    text = text.cast(str)
+
+    def look_up(text: Any, among: Any) -> tuple[np.ndarray, list[str]]:
+        known = among.unique(maintain_order=True)
+        numbers = type(text)(np.arange(len(known), dtype=np.int32))
+        found = text.replace_strict(known, numbers, default=-1, return_dtype=numbers.dtype)
+        return found.to_numpy(writable=True), known.to_list()
+
+    is_long = len(text) >= sizes.MANY_LABELS
+    positions, items = look_up(text, text.gather_every(sizes.LABEL_STRIDE) if is_long else text)
+    if len(missed := np.flatnonzero(positions < 0)):
+        more, others = look_up(rest := text.gather(missed), rest)
+        positions[missed], items = more + len(items), items + others
+    return positions, items
 
 
 def _of_array(name: str, values: np.ndarray) -> Numbered:

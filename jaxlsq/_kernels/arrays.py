@@ -136,9 +136,11 @@ def nominal_size(shape: tuple[int, ...]) -> float:
 
 
 def broadcast(*shapes: tuple[int, ...]) -> tuple[int, ...]:
-    """`np.broadcast_shapes`, but quick for equal shapes, and for symbolic lengths too."""
-    if shapes.count(shapes[0]) == len(shapes):
-        return shapes[0]
+    """`np.broadcast_shapes`, but quick for the usual cases, and for symbolic lengths too."""
+    if shapes.count(first := shapes[0]) == len(shapes):
+        return first
+    if shapes[1:] == ((1,) * len(first),):
+        return first
     try:
         return np.broadcast_shapes(*shapes)
     except TypeError:

@@ -5,6 +5,7 @@ fits. Modest NumPy data need none of it. So the package takes these names from h
 only inside functions, and only for JAX arrays or to compile.
 """
 
+import functools
 import importlib
 import operator
 import sys
@@ -27,9 +28,12 @@ class _Class(type):
     """Stands for a class of JAX's, which has no instances until someone has imported JAX."""
 
     def __instancecheck__(cls, value: object) -> bool:
-        if "jax" not in sys.modules:
-            return False
-        return isinstance(value, operator.attrgetter(cls.__name__)(importlib.import_module("jax")))
+        return "jax" in sys.modules and isinstance(value, _class_named(cls.__name__))
+
+
+@functools.cache
+def _class_named(name: str) -> type:
+    return operator.attrgetter(name)(importlib.import_module("jax"))
 
 
 if TYPE_CHECKING:

@@ -98,6 +98,8 @@ NARROW_RIDGE_COLUMNS = 32
 
 # Padding groups by this many rows in all costs less than one more tile.
 FREE_PADDING = 2**14
+# NumPy takes groups this many tiles at a time, since threads must take turns at each small step.
+GATHERED_TILES = 2
 # Fewer lanes than this do not fill the vector registers.
 MIN_LANES = 8
 # Scans in one tile from the host, which share the cost of a call. NumPy runs them as one.
@@ -119,8 +121,12 @@ STREAM_BYTES = 32 * MIB
 
 # Frames and labels
 
-# Rows of a frame that are interleaved at once, so that they stay in the cache.
-FRAME_ROWS = 4096
+# So much of a frame is interleaved at once, to stay in the cache, but at least so many rows.
+INTERLEAVED_BYTES, INTERLEAVED_ROWS = MIB, 4096
+# From this many rows on, their labels are first sought in a sample, and sorted in threads.
+MANY_LABELS = 2**17
+# That sample takes one row in so many.
+LABEL_STRIDE = 13
 # Integers that span at most this many values for each row are numbered by a table, not a sort.
 DENSE_SPAN = 4
 

@@ -5,6 +5,7 @@ import dataclasses
 from collections.abc import Callable, Iterable
 from typing import Any, TypeVar
 
+import numpy as np
 import wrapt
 
 T = TypeVar("T")
@@ -37,15 +38,19 @@ def map(function: Callable[..., Any], tree: Any, *others: Any) -> Any:
         if others:
             parts = [map(function, *each) for each in zip(tree, *others, strict=True)]
         else:
-            parts = [part if part is None else map(function, part) for part in tree]
-        return kind(parts) if kind in (tuple, list) else kind(*parts)
+            parts = [
+                function(a) if type(a) is np.ndarray else a if a is None else map(function, a)
+                for a in tree
+            ]
+        return parts if kind is list else tuple.__new__(kind, parts)
     if kind is dict:
         return {key: map(function, tree[key], *(o[key] for o in others)) for key in tree}
     if kind not in _FIELDS:
         return function(tree, *others)
     varying, fixed = _FIELDS[kind]
-    mapped = {k: map(function, *(getattr(each, k) for each in (tree, *others))) for k in varying}
-    return kind(**mapped, **{name: getattr(tree, name) for name in fixed})
+    own = [getattr(tree, name) for name in varying]
+    mapped = map(function, own, *[[getattr(o, name) for name in varying] for o in others])
+    return kind(**dict(zip(varying, mapped, strict=True)), **{k: getattr(tree, k) for k in fixed})
 
 
 def leaves(tree: Any) -> list[Any]:
@@ -58,7 +63,13 @@ def leaves(tree: Any) -> list[Any]:
         parts = builtins.map(tree.__getattribute__, _FIELDS[type(tree)][0])
     else:
         return [] if tree is None else [tree]
-    return [leaf for part in parts for leaf in leaves(part)]
+    found = []
+    for part in parts:
+        if type(part) is np.ndarray:
+            found.append(part)
+        elif part is not None:
+            found += leaves(part)
+    return found
 
 
 def with_leaves(like: T, new: Iterable[Any]) -> T:

@@ -12,6 +12,7 @@ from typing import TypeVar
 import numpy as np
 
 from .._kernels import sizes
+from .threads import in_threads
 
 T = TypeVar("T")
 
@@ -27,6 +28,26 @@ def aligned_empty(shape: Sequence[int], dtype: np.dtype) -> np.ndarray:
 
 def is_aligned(array: np.ndarray) -> bool:
     return array.flags.c_contiguous and array.ctypes.data % sizes.ALIGNMENT == 0
+
+
+def by_rows(columns: Sequence[np.ndarray], dtype: np.dtype) -> np.ndarray:
+    """The `columns` side by side, with each row in one place, as gathering rows needs."""
+    table = np.empty((len(columns[0]), len(columns)), dtype)
+
+    def interleave(start: int) -> None:
+        rows = slice(start, start + step)
+        for j, column in enumerate(columns):
+            table[rows, j] = column[rows]
+
+    step = max(sizes.INTERLEAVED_BYTES // (len(columns) * dtype.itemsize), sizes.INTERLEAVED_ROWS)
+    in_threads(interleave, range(0, len(table), step))
+    return table
+
+
+def contiguous(table: np.ndarray) -> np.ndarray:
+    """`np.ascontiguousarray`, which is slow for a table that is stored by columns."""
+    is_by_columns = table.ndim == 2 and table.flags.f_contiguous and not table.flags.c_contiguous
+    return by_rows(list(table.T), table.dtype) if is_by_columns else np.ascontiguousarray(table)
 
 
 def writable(array: T) -> T:

@@ -91,11 +91,16 @@ class Host(NamedTuple):
     def _visit(self, step: Step[T], pieces: Any, out: "Collector", given: Any, work: Work) -> T:
         buffers, pieces = Buffers(), list(pieces)
 
-        def visit(piece: Piece) -> None:
+        def solve(piece: Piece) -> T:
             loops = work if piece.loops else None
             run = Host(piece.load(buffers), piece.compiles, is_tile=True, loops=loops)
-            out.put(piece, step(run, *pick(given, out.batch, piece.picked)))
+            return step(run, *pick(given, out.batch, piece.picked))
 
+        def visit(piece: Piece) -> None:
+            out.put(piece, solve(piece))
+
+        if pieces[0].is_whole(out.batch):
+            return spread(solve(pieces[0]), out.batch)
         if not any(piece.compiles for piece in pieces):
             in_threads(visit, pieces, columns=self.source.features)
         else:

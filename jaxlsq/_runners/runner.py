@@ -49,6 +49,12 @@ class Piece(NamedTuple):
     load: Callable[[Buffers], Any]  # gives the tile, as a source with one batch axis
     loops: bool = False  # whether compiled code should take the tile a part at a time
 
+    def is_whole(self, batch: tuple[int, ...]) -> bool:
+        """Whether its results are NumPy's, and those of the whole `batch` as they stand."""
+        if self.compiles or not (isinstance(self.into, slice) and isinstance(self.kept, slice)):
+            return False
+        return len(batch) == 1 and (self.into, self.kept) == (slice(0, *batch), slice(None))
+
 
 class Source(Protocol):
     """A batch of problems. Which passes it offers is between it and the steps."""

@@ -10,7 +10,7 @@ from typing import Any, TypeVar
 
 from .._kernels import sizes, trees
 from .._kernels.arrays import Array, is_symbolic
-from .._kernels.lazy import jax, jnp, lax
+from .._kernels.lazy import jax, jnp
 from .._kernels.platforms import device_tuning
 from .picking import unflatten
 from .runner import TracedSource, Work
@@ -28,7 +28,9 @@ def with_symbols_mapped(function: Callable[[Any], T], source: TracedSource) -> T
     axes = [axis if is_symbolic(a.shape[axis]) else None for a in leaves]
 
     def one(*own: Array) -> T:
-        own = tuple(a if at is None else jnp.expand_dims(a, at) for a, at in zip(own, axes, strict=True))
+        own = tuple(
+            a if at is None else jnp.expand_dims(a, at) for a, at in zip(own, axes, strict=True)
+        )
         results = with_symbols_mapped(function, trees.with_leaves(source, own))
         return trees.map(lambda a: a.squeeze(axis), results)
 

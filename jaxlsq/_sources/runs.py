@@ -52,21 +52,25 @@ class Runs(NamedTuple):
         return False
 
     def pieces(self, chosen: np.ndarray | None, work: Work, large: bool) -> Iterator[Piece]:
-        runs = np.arange(len(self.start)) if chosen is None else chosen
+        lengths = self.stop - self.start
         least = self.table.X.shape[-1] + 1  # So that no tile is wide, and all factors are square.
-        for height, members in buckets((self.stop - self.start)[runs], least):
+        room = sizes.CPU.tile_bytes * (1 if large or work.copies else sizes.GATHERED_TILES)
+        for height, members in buckets(lengths if chosen is None else lengths[chosen], least):
             rows = padded_rows(height, sizes.GATHERED_ROW_STEPS) if large else height
-            most = sizes.CPU.tile_bytes // max(self._blank(rows).problem_bytes(work), 1)
+            most = room // max(self._blank(rows).problem_bytes(work), 1)
             fills = large and (most > 1 or work.cost == np.inf)
-            for tile in cut(runs[members], most, work, large=fills):
+            runs = members if chosen is None else chosen[members]
+            for tile in cut(
+                len(runs) if len(runs) == len(lengths) else runs, most, work, large=fills
+            ):
                 yield Piece(
                     *tile, functools.partial(self._load, tile, rows if tile.compiles else height)
                 )
 
     def _blank(self, rows: int) -> Dense:
         """One problem with so many rows, for its size."""
-        X, Y = (np.broadcast_to(a[0], (rows, a.shape[1])) for a in (self.table.X, self.table.Y))
-        return Dense(Rows(X, Y, None, self.table.dtype), trees.map(lambda a: a[0], self.spec))
+        X, Y = (np.empty((rows, a.shape[1]), a.dtype) for a in (self.table.X, self.table.Y))
+        return Dense(Rows(X, Y, None, self.table.dtype), self.spec)
 
     def _load(self, tile: Cut, height: int, buffers: Buffers) -> Dense:
         last = self.stop[tile.picked, None] - 1
@@ -87,6 +91,8 @@ class Runs(NamedTuple):
             weights = np.where(
                 weights > 0, np.maximum(decayed, np.finfo(self.table.dtype).tiny), weights
             )
+        if weights is present and not tile.compiles and present[:, -1].all():
+            weights = None
         numbers = take("X"), take("Y"), weights
         if tile.compiles:  # JAX takes neither long doubles nor the other byte order.
             numbers = trees.map(lambda a: a.astype(self.table.dtype, copy=False), numbers)
@@ -102,6 +108,10 @@ class Runs(NamedTuple):
 
 def buckets(lengths: np.ndarray, least: int) -> Iterator[tuple[int, np.ndarray]]:
     """Row counts, each with the runs to pad to it: few, yet with little padding."""
+    rows = int(lengths.max(initial=least))
+    if rows * len(lengths) - lengths.sum() <= sizes.FREE_PADDING:
+        yield rows, np.arange(len(lengths))
+        return
     waiting = np.argsort(-lengths, kind="stable")
     while len(waiting):
         own = lengths[waiting]

@@ -13,6 +13,7 @@ from numpy.testing import assert_allclose, assert_array_equal
 
 from jaxlsq import Cluster, Status, fit, fit_groups, fit_rolling, lstsq, ols
 from jaxlsq._inputs.arguments import read
+from jaxlsq._kernels import sizes
 from jaxlsq._runners.buffers import aligned_empty
 
 pytestmark = pytest.mark.filterwarnings("error")
@@ -206,3 +207,21 @@ def test_a_row_in_no_group_needs_no_cluster():
     groups, cov = np.where(GAP, np.nan, 0), Cluster(TEXT, correction=False)
     for f in (fit_groups(None, Y, groups, cov=cov), fit_rolling(None, Y, groups=groups, cov=cov)):
         assert_allclose(f.take(-1).stderr, [np.sqrt(12**2 + 2**2 + 14**2) / 6])
+
+
+@pytest.mark.parametrize(
+    "column",
+    [
+        pl.Series,
+        lambda labels: pl.Series(labels, dtype=pl.Categorical),
+        lambda labels: pa.chunked_array([labels[:40], labels[40:40], labels[40:]], pa.string()),
+    ],
+)
+def test_a_long_column_keeps_the_labels_that_its_sample_lacks(column, monkeypatch):
+    monkeypatch.setattr(sizes, "MANY_LABELS", 10)
+    values = np.random.default_rng(0).integers(40, size=150)
+    f = fit_groups(None, values, column([f"{value:02}" for value in values]))
+    distinct, counts = np.unique(values, return_counts=True)
+    assert f.keys.tolist() == [f"{value:02}" for value in distinct]
+    assert_array_equal(f.nobs, counts)
+    assert_allclose(f.intercept, distinct, rtol=1e-14)
