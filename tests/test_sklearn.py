@@ -80,11 +80,11 @@ def test_weights_and_groups_are_routed_as_by_scikit_learn(name, arguments, routi
     def validate(module):
         model = getattr(module, name)(**arguments).set_fit_request(sample_weight=True)
         model.set_score_request(sample_weight=True)
-        pipeline = make_pipeline(StandardScaler().set_fit_request(sample_weight=False), model)
         found = cross_validate(
-            pipeline, X, Y[:, 1], cv=2, params=params, error_score="raise", return_estimator=True
+            model, X, Y[:, 1], cv=2, params=params, error_score="raise", return_estimator=True
         )
-        fitted = found["estimator"][0][-1]
+        pipeline = make_pipeline(StandardScaler().set_fit_request(sample_weight=False), model)
+        fitted = pipeline.fit(X, Y[:, 1], **params)[-1]
         return [*found["test_score"], *fitted.coef_, getattr(fitted, "best_score_", 0)]
 
     expected = validate(linear_model)
@@ -97,8 +97,10 @@ def test_weights_and_groups_are_routed_as_by_scikit_learn(name, arguments, routi
 )
 def test_a_scorer_gets_the_weights_if_it_takes_them(name, metric, weighted, routing):
     scorer = make_scorer(metric, greater_is_better=False).set_score_request(sample_weight=weighted)
-    expected = linear_model.RidgeCV(cv=3, scoring=scorer).fit(X, Y[:, 1], WEIGHTS).best_score_
     for scoring in (name, scorer):
+        # Whether a scorer that is given by name takes weights depends on scikit-learn's version.
+        theirs = linear_model.RidgeCV(cv=3, scoring=scoring if weighted else scorer)
+        expected = theirs.fit(X, Y[:, 1], WEIGHTS).best_score_
         found = jaxlsq.sklearn.RidgeCV(cv=3, scoring=scoring).fit(X, Y[:, 1], WEIGHTS).best_score_
         assert found == pytest.approx(expected, rel=1e-9)
 

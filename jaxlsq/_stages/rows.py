@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from .._kernels import sizes, trees
-from .._kernels.arrays import Array, is_jax, namespace, nonzero, only, pad
+from .._kernels.arrays import Array, is_jax, namespace, only, pad
 from .._kernels.products import dot, fused_vecmat, minus_row, vecmat
 from .._kernels.reductions import sum_of_logs
 from .._kernels.trees import static
@@ -144,8 +144,9 @@ def first_moments(X: Array, Y: Array, w: Array | None) -> tuple[Origin, Array]:
 
 def means(totals: Origin, weight: Array) -> Origin:
     """From the `first_moments`; zero where no row counts."""
-    weight = nonzero(weight)
-    return Origin(totals.x / weight, totals.y / weight)
+    # The divisor depends on the data, or XLA would multiply by its reciprocal. It would then fuse
+    # that into `X − mean` unrounded, and rows would be measured from a point that is stored nowhere.
+    return Origin(*(total / only(total != 0, weight, 1) for total in totals))
 
 
 def _may_hold_nan(columns: Array) -> bool:
