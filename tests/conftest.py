@@ -1,5 +1,6 @@
 """Fixtures for the whole suite. `jax_enable_x64` stays off, as users find it, unless asked for."""
 
+import gc
 import os
 import pathlib
 import shutil
@@ -28,6 +29,7 @@ def pytest_configure(config):
     """Compiling is most of the suite's time, so the workers of one run share what they compile."""
     # Each worker has one core, on which the threads of BLAS would only wait for one another.
     os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
+    gc.set_threshold(50_000)  # Tracing makes many objects that live on.
     if CACHE not in os.environ:
         os.environ[CACHE] = folder = tempfile.mkdtemp(prefix="jaxlsq-tests-")
         config.add_cleanup(lambda: shutil.rmtree(folder, ignore_errors=True))

@@ -7,6 +7,8 @@ import subprocess
 import sys
 import tempfile
 
+import jax
+
 from jaxlsq._kernels import sizes
 
 DEVICES = 4
@@ -20,6 +22,7 @@ def compile_tiles(monkeypatch):
 def on_several_devices(function, *arguments):
     """`function(*arguments)` in a new process, since JAX fixes its devices when it starts."""
     env = os.environ | {"JAX_PLATFORMS": "cpu", "JAX_NUM_CPU_DEVICES": str(DEVICES)}
+    env["JAX_DISABLE_MOST_OPTIMIZATIONS"] = str(jax.config.read("jax_disable_most_optimizations"))
     with tempfile.TemporaryDirectory() as folder:
         path = pathlib.Path(folder) / "call.pickle"
         path.write_bytes(pickle.dumps((function, arguments)))

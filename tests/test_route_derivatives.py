@@ -85,7 +85,7 @@ def read(f, new):
 
 def batch(X, y, weights, ridge, new):
     """The statistics are the same code on every route, so only this one reads them all."""
-    f = jaxlsq.fit(X, y, weights=weights, ridge=ridge, cov="HC1", **OPTIONS)
+    f = jaxlsq.fit(X, y, weights=weights, ridge=ridge, cov="HC1", method="qr", **OPTIONS)
     found = jaxlsq.diagnose(f, X, y, weights=weights)
     fields = read(f, new) | {name: getattr(f, name) for name in STATISTICS}
     fields |= {f"diagnosed {name}": getattr(found, name) for name in DIAGNOSTICS}
@@ -206,7 +206,8 @@ def test_sums_that_cancel_in_float32_keep_their_derivatives(route):
 
     def stderr(x, y, weights, index):
         if route == "groups":
-            return jaxlsq.fit_groups(x, y, row // 20, weights=weights).stderr[index // 20, 1]
+            f = jaxlsq.fit_groups(x, y, row // 20, weights=weights, method="qr")
+            return f.stderr[index // 20, 1]
         return jaxlsq.fit_rolling(x, y, weights=weights).stderr[index, 1]
 
     ours, theirs = (jax.jit(jax.grad(f, (0, 1, 2))) for f in (stderr, textbook_stderr))

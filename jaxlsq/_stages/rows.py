@@ -145,7 +145,7 @@ def first_moments(X: Array, Y: Array, w: Array | None) -> tuple[Origin, Array]:
 def means(totals: Origin, weight: Array) -> Origin:
     """From the `first_moments`; zero where no row counts."""
     # The divisor depends on the data, or XLA would multiply by its reciprocal. It would then fuse
-    # that into `X − mean` unrounded, and rows would be measured from a point that is stored nowhere.
+    # that into `X − mean` unrounded, and measure the rows from a point that is stored nowhere.
     return Origin(*(total / only(total != 0, weight, 1) for total in totals))
 
 

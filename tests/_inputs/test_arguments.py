@@ -48,7 +48,9 @@ def test_all_four_inputs_broadcast():
 
 def test_vmap_with_a_shared_design_and_nested_penalties():
     Y, ridges = np.float32(np.outer([1, 2, 3], y) + 1), np.float32([0, 5])
-    one = jax.vmap(lambda y, ridge: fit(jnp.float32(X), y, ridge=ridge), (0, None))
+    one = jax.vmap(
+        lambda y, ridge: fit(jnp.float32(X), y, ridge=ridge, method="cholesky"), (0, None)
+    )
     f = jax.jit(jax.vmap(one, (None, 0)))(Y, ridges)
     assert isinstance(f.params, jax.Array)
     assert_close(f.params, [[lapack(X, y, ridge=ridge) for y in Y] for ridge in ridges])

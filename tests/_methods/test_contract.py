@@ -105,7 +105,7 @@ def test_bad_problems_leave_their_neighbours_alone(method, dtype):
 
 
 # One rule serves all methods, in one form for those with a factor and one for those without.
-@every_method
+@pytest.mark.parametrize("method", ["auto", "cholesky", "pinv", "gd", "cg"])
 def test_gradient_through_scan_and_vmap(method):
     """With u = (XᵀX)⁻¹·1, Σcoef has gradient X·u in y and r·uᵀ − X·u·coefᵀ in X."""
     X, y, coef = planted((2, 3, N, 2), "float32")

@@ -78,7 +78,7 @@ def test_every_input_of_a_weighted_ridge_fit_to_second_order(shape):
     data = X + 3, y, np.exp(weights), np.exp(ridge)
 
     def ours(X, y, weights, ridge):
-        f = fit(X, y, weights=weights, ridge=ridge)
+        f = fit(X, y, weights=weights, ridge=ridge, method="qr")
         return jnp.append(f.params, jnp.array([f.rss, f.r2]))
 
     def theirs(X, y, weights, ridge):
@@ -97,7 +97,7 @@ def test_constant_deficient_rank_by_reverse_mode_twice():
     def theirs(A, B, y):
         return B.T @ jnp.linalg.solve(B @ B.T, jnp.linalg.solve(A.T @ A, A.T @ y))
 
-    ours = orders(lambda A, B, y: lstsq(A @ B, y).coef, A, B, y, outer=jax.jacrev)
+    ours = orders(lambda A, B, y: lstsq(A @ B, y, method="qr").coef, A, B, y, outer=jax.jacrev)
     assert_equal(ours, orders(theirs, A, B, y))
 
 

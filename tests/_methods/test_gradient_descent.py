@@ -19,6 +19,7 @@ def textbook(step):
     return GradientDescent(step=step, start=np.array(START), max_steps=STEPS, **options)
 
 
+@pytest.mark.optimised
 def test_the_default_step_converges_wherever_the_top_eigenvector_points():
     """Among so many, some top eigenvectors are nearly orthogonal to any fixed starting vector."""
     designs = np.random.default_rng(0).standard_normal((200_000, 32, 3))

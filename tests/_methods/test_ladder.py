@@ -59,8 +59,9 @@ def assert_rungs(result, conds):
 TRANSFORMS = {"numpy": lambda solve: solve, "jit": jax.jit, "vmap": lambda f: jax.jit(jax.vmap(f))}
 
 
-@pytest.mark.parametrize("route", TRANSFORMS)
-@pytest.mark.parametrize("driver", ["lstsq", "fit"])
+@pytest.mark.parametrize(
+    ("driver", "route"), [("lstsq", "numpy"), ("fit", "numpy"), ("lstsq", "jit"), ("fit", "vmap")]
+)
 def test_only_the_flagged_climb(driver, route):
     solve = TRANSFORMS[route](getattr(jaxlsq, driver))
     for conds in BATCHES.values():

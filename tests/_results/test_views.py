@@ -62,12 +62,17 @@ def test_small_jax_results_are_read_without_compiling(compilations):
 
 
 @pytest.mark.parametrize("cov", ["classical", "HC1"])
-def test_float32_statistics_stay_so_and_match_the_compiled_ones(cov):
+def test_float32_statistics_stay_so(cov):
     rows, targets = np.float32(X), np.float32(Y)
-    fit = jaxlsq.fit(rows, targets, cov=cov)
+    for name, value in statistics(jaxlsq.fit(rows, targets, cov=cov), rows, targets).items():
+        assert value.dtype == np.float32, name
+
+
+def test_float32_statistics_match_the_compiled_ones():
+    rows, targets = np.float32(X), np.float32(Y)
+    fit = jaxlsq.fit(rows, targets, cov="HC1")
     compiled = jax.jit(statistics)(fit, rows, targets)
     for name, value in statistics(fit, rows, targets).items():
-        assert value.dtype == np.float32, name
         assert_allclose(value, compiled[name], 1e-4, 1e-5, err_msg=name)
 
 

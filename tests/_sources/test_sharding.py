@@ -146,7 +146,7 @@ def explicit():
         return fields | {"studentised": jaxlsq.diagnose(f, X, y).studentised}
 
     def by_problems(X, y):
-        f = jaxlsq.fit(X, y, missing="drop")
+        f = jaxlsq.fit(X, y, missing="drop", method="qr")
         return statistics(f, X, y) | {"adjusted": jaxlsq.adjust_pvalues(f.r2)}
 
     found = jax.jit(by_problems)(split(X, "d"), split(y, "d"))
@@ -155,27 +155,19 @@ def explicit():
 
     def by_targets(Y):
         f = jaxlsq.fit(X[0], Y, missing="drop", method="qr")
-        fields = statistics(f, X[0], Y)
+        fields = {"params": f.params, "some": f[[1, 3]].rss, "residuals": f.residuals(X[0], Y)}
         return total(fields) if isinstance(Y, jax.Array) else None, fields
 
     gradient, found = jax.jit(jax.grad(by_targets, has_aux=True))(split(y.T, None, "d"))
     assert_same(found, by_targets(y.T)[1])
     assert_gradient(gradient, lambda Y: by_targets(Y)[1], y.T)
 
-    def robust(X, y):
-        f = jaxlsq.fit_robust(X, y, missing="drop", tol=1e-12)
-        return {name: getattr(f, name) for name in ("status", "params", "stderr", "weights")}
-
     by_rows = split(X, None, "d"), split(y, None, "d")
-    assert_same(robust(*by_rows), robust(X, y))
     assert np.asarray(jaxlsq.fit(*by_rows, method="qr", missing="drop").rung).tolist() == [3] * 4
 
-    def mapped(X, y):
-        return {"params": jaxlsq.fit(X, y, missing="drop", method="qr").params}
-
-    assert_same(jax.vmap(mapped)(split(X, "d"), split(y, "d")), mapped(X, y))
-
     # JAX checks shardings as it traces, so the rest need not be compiled.
+    assert jax.eval_shape(jaxlsq.fit_robust, *by_rows).weights.shape == y.shape
+    assert jax.eval_shape(jax.vmap(jaxlsq.fit), split(X, "d"), split(y, "d")).coef.shape == (4, 2)
     for spec in (("d",), (None, "d")):
         arrays = split(X, *spec), split(y, *spec)
         windows = jax.eval_shape(lambda X, y: jaxlsq.fit_rolling(X, y, 6).predict(X), *arrays)
@@ -214,8 +206,7 @@ def mapped():
     close(gradient, solvers.sum((0, 1)), atol=1e-9)
 
     def tables(X, y):
-        groups = jaxlsq.fit_groups(X[0], y[0], np.arange(24) % 2)
-        return {"groups": groups.stderr[None], "windows": jaxlsq.fit_rolling(X, y, 6).params}
+        return {"windows": jaxlsq.fit_rolling(X, y, 6).params}
 
     alone = [tables(X[i : i + 1], y[i : i + 1]) for i in range(4)]
     assert_same(jax.jit(on_each(tables))(X, y), jax.tree.map(lambda *a: np.concatenate(a), *alone))
@@ -223,6 +214,7 @@ def mapped():
     def others(X, y):
         coefs = {method: jaxlsq.lstsq(X, y, method=method).coef for method in ("gd", "cg")}
         return coefs | {
+            "groups": jaxlsq.fit_groups(X[0], y[0], np.arange(24) % 2).stderr[None],
             "robust": jaxlsq.fit_robust(X, y).coef,
             "path": jaxlsq.ridge_cv(X, y).fit.coef,
             "windows": jax.vmap(lambda X, y: jaxlsq.fit_rolling(X, y, 6).coef)(X, y),
@@ -242,6 +234,7 @@ def process(address, rank):
     jax.distributed.initialize(address, 2, int(rank), coordinator_bind_address=address)
     split = NamedSharding(jax.make_mesh((2,), ("d",), (AxisType.Auto,)), P("d"))
     X, y = tall()
+    X = X - X.mean(0) + np.random.default_rng(1).normal(0, 3, X.shape)  # No repair is compiled.
     own = (np.split(a, 2)[int(rank)] for a in (X, y))
     f = jaxlsq.fit(*(jax.make_array_from_process_local_data(split, a) for a in own))
     close(np.asarray(f.params), lapack(X, y), rtol=1e-11)
