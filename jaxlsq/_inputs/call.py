@@ -8,13 +8,15 @@ from typing import Any
 
 import numpy as np
 
-from .._kernels import trees
+from .._kernels import sizes, trees
 from .._kernels.arrays import Array, is_jax, lift, namespace
 from .._kernels.trees import static
+from .._runners.buffers import without_repeats
 from .._runners.compiling import has_tracers
+from .._runners.threads import in_threads
 from .._sources.dense import Dense
 from .._sources.shards import Placement
-from .._stages.rows import Drop, Rows
+from .._stages.rows import Drop, Rows, may_hold_nan
 from .._stages.spec import DEFAULT_RCOND_IN_EPS, Keep, Spec
 from .._statistics.sandwich import Cluster, Kind
 from . import options
@@ -154,12 +156,28 @@ def _dropped_rows(
 
 
 def _drop(missing: options.MissingOption, data: Data, layout: Layout) -> Drop:
-    """Gaps in y give each target a design of its own, so they are allowed for only if need be."""
+    """Allowing for gaps slows every pass, and those in y give each target a design of its own.
+
+    So they are allowed for only if need be.
+    """
     if missing == "flag" or (missing is None and layout.device):
         return Drop.NOTHING
-    X, y = data.X, data.y
-    count = math.prod(layout.batch) * (y.shape[-1] if layout.several_targets else 1)
-    if is_jax(y) or math.prod(X.shape[:-2]) == count:
+    if _may_have_gaps(data.y):
         return Drop.ANY
-    has_gaps = y.dtype.kind not in "biu" and y.size > 0 and np.isnan(y.min())
-    return Drop.ANY if has_gaps else Drop.DESIGN
+    if not (layout.device or _may_have_gaps(data.X) or _may_have_gaps(data.weights)):
+        return Drop.NOTHING
+    # Where it costs little, one program serves for gaps of either kind.
+    count = math.prod(layout.batch) * (data.y.shape[-1] if layout.several_targets else 1)
+    return Drop.ANY if math.prod(data.X.shape[:-2]) == count else Drop.DESIGN
+
+
+def _may_have_gaps(array: Any) -> bool:
+    if array is None:
+        return False
+    if is_jax(array) or array.nbytes <= sizes.SEARCHED_BYTES:
+        return may_hold_nan(array)
+    array = without_repeats(array, array.ndim)
+    axis = int(np.argmax(np.abs(array.strides) * (np.array(array.shape) > 1)))
+    count = min(math.ceil(array.nbytes / sizes.SEARCHED_BYTES), array.shape[axis])
+    first, *others = np.array_split(array, count, axis)
+    return may_hold_nan(first) or any(in_threads(may_hold_nan, others))

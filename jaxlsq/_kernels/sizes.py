@@ -121,6 +121,8 @@ STREAM_BYTES = 32 * MIB
 
 # Frames and labels
 
+# NumPy data are searched for gaps this much at a time, in threads.
+SEARCHED_BYTES = 4 * MIB
 # So much of a frame is interleaved at once, to stay in the cache, but at least so many rows.
 INTERLEAVED_BYTES, INTERLEAVED_ROWS = MIB, 4096
 # From this many rows on, their labels are first sought in a sample, and sorted in threads.

@@ -50,6 +50,11 @@ def contiguous(table: np.ndarray) -> np.ndarray:
     return by_rows(list(table.T), table.dtype) if is_by_columns else np.ascontiguousarray(table)
 
 
+def without_repeats(array: np.ndarray, axes: int) -> np.ndarray:
+    """A view with length 1 on those of the first so many `axes` along which it is broadcast."""
+    return array[tuple(slice(None if stride else 1) for stride in array.strides[:axes])]
+
+
 def writable(array: T) -> T:
     """`array`, copied if it is a NumPy view that is broadcast or that shows a JAX buffer."""
     return array.copy() if isinstance(array, np.ndarray) and not array.flags.writeable else array

@@ -86,7 +86,7 @@ class Rows:
         if self.drop is not Drop.NOTHING:
             given = [self.X, self.Y] if self.drop is Drop.ANY else [self.X]
             for columns in given if w is None else [*given, w[..., None]]:
-                if _may_hold_nan(columns):
+                if may_hold_nan(columns):
                     found = namespace(columns).isnan(columns).any(-1)
                     gaps = found if gaps is None else gaps | found
         if w is None:
@@ -149,7 +149,7 @@ def means(totals: Origin, weight: Array) -> Origin:
     return Origin(*(total / only(total != 0, weight, 1) for total in totals))
 
 
-def _may_hold_nan(columns: Array) -> bool:
+def may_hold_nan(columns: Array) -> bool:
     """NumPy looks first, which costs far less than finding the rows."""
     if is_jax(columns):
         return True

@@ -207,16 +207,22 @@ def bic(solved: Solved) -> Array:
 # Standard errors
 
 
+def _scale(solved: Solved) -> Array:
+    if (spread := solved.spread) is None:
+        return sigma(solved)
+    defined = df_resid(solved) > 0
+    return only(defined if spread.df is None else defined & (spread.df > 0), spread.scale)
+
+
 def scale_and_meat(solved: Solved) -> tuple[Array, Array | None]:
     """The covariance `scale² meat` of whitened parameters. Where there is none, scale is NaN."""
+    scale = _scale(solved)
     if (spread := solved.spread) is not None:
-        defined = df_resid(solved) > 0
-        defined = defined if spread.df is None else defined & (spread.df > 0)
-        return only(defined, spread.scale), None if spread.meat is None else finite(spread.meat)
+        return scale, None if spread.meat is None else finite(spread.meat)
     if (pair := _penalised_root(solved)) is None:
-        return sigma(solved), None
+        return scale, None
     root, penalised = (pad(a, -1, before=int(solved.has_intercept)) for a in pair)
-    return sigma(solved), identity(root, root.shape[-1], root.ndim) - matmul(root.mT, penalised)
+    return scale, identity(root, root.shape[-1], root.ndim) - matmul(root.mT, penalised)
 
 
 def variance_floor(solved: Solved) -> Array | None:
@@ -286,11 +292,11 @@ def _own_variances(solved: Solved) -> tuple[Array, Array] | None:
 
 
 def stderr(solved: Solved) -> Array:
-    scale, meat = scale_and_meat(solved)
     if (own := _own_variances(solved)) is None:
+        scale, meat = scale_and_meat(solved)
         errors = join([unscaled_error(W, meat) for W in _whitened_parameters(solved)])
     else:
-        errors = _error(*own, has_no_variance(solved))
+        scale, errors = _scale(solved), _error(*own, has_no_variance(solved))
     return product(identified(solved), scale[..., None], errors)
 
 
@@ -299,7 +305,7 @@ def has_no_variance(solved: Solved) -> Array:
     spread, known = solved.spread, identified(solved)
     if spread is None or spread.variances is None or spread.floor is None:
         return namespace(known).zeros_like(known)
-    has_noise = (scale_and_meat(solved)[0] > 0) & (spread.floor > 0)
+    has_noise = (_scale(solved) > 0) & (spread.floor > 0)
     return known & has_noise[..., None] & (abs(spread.variances) <= spread.floor[..., None])
 
 

@@ -28,7 +28,7 @@ from .._kernels.arrays import (
 from .._kernels.lazy import jax
 from .._kernels.loops import if_any
 from .._kernels.platforms import tuning
-from .._kernels.products import cross, dot, matmul, matvec
+from .._kernels.products import dot, matmul, matvec
 from .._kernels.reductions import moving_sums, sum_by_code
 from .._methods.design import without_fills
 from .._runners.passes import add_up
@@ -42,7 +42,7 @@ from .whitening import finite_root
 
 T = TypeVar("T")
 
-WORK = Work(1)
+WORK = Work(1, copies=True)
 # Under this, one less a leverage has lost too many digits to the subtraction.
 LEAST_ROOM = 1 / 64
 # A variance is taken for rounding only under this share of the classical one.
@@ -52,9 +52,12 @@ FLOOR_ERROR = {8: 2**13, 4: 2**7}
 
 
 class Whitened(NamedTuple):
-    """What each row brings to a sandwich. Rows that do not count have weight 0."""
+    """What each row brings to a sandwich. Rows that do not count have weight 0.
 
-    z: Array  # [..., n, q]: the whitened design, not weighted
+    Rows run along the last axis, since both NumPy and XLA are slow where that is short.
+    """
+
+    z: Array  # [..., q, n]: the whitened design, not weighted
     r: Array  # [..., n]: the residual over √rss, not weighted
     w: Array  # [..., n]
     nobs: Array  # [...], in the dtype of the data
@@ -62,27 +65,35 @@ class Whitened(NamedTuple):
     directions: Array  # [..., P, q]: each parameter in whitened coordinates, at unit length
 
     def scores(self) -> Array:
-        return (self.w * self.r)[..., None] * self.z
+        """`[..., n, q]`."""
+        return self.times(self.w * self.r).mT
+
+    def times(self, u: Array) -> Array:
+        """z, with each row of the data scaled by its entry of u."""
+        return u[..., None, :] * self.z
+
+    def lengths(self) -> Array:
+        """`[..., n]`: the squared length of each whitened row."""
+        return dot(self.z, self.z, -2)
 
     def squares(self, A: Array) -> Array:
         """`[..., 1, q² + P]`: `AᵀA` for whitened scores A, then each parameter's sum of squares.
 
         Those follow from `AᵀA` too, but cancel there if one is far smaller than the rest.
         """
-        gram, along = _gram(A), matmul(A, self.directions.mT)
+        gram, along = _gram(A.mT), matmul(self.directions, A.mT)
         flat = gram.reshape(*gram.shape[:-2], gram.shape[-1] ** 2)
-        return join([flat, dot(along, along, -2)])[..., None, :]
+        return join([flat, dot(along, along)])[..., None, :]
 
 
 def _gram(A: Array) -> Array:
-    """`AᵀA`, by blocks, so that its rounding does not grow with the number of rows."""
-    *batch, n, q = A.shape
-    if n <= (most := tuning(A).product_rows):
-        return cross(A, A)
+    """`A Aᵀ`, by blocks, so that its rounding does not grow with the length of the rows."""
+    n, most = A.shape[-1], tuning(A).product_rows
+    if n <= most:
+        return matmul(A, A.mT)
     blocks = math.ceil(n / most)
-    return _gram(
-        pad(A, -2, after=-n % blocks).reshape(*batch, blocks, math.ceil(n / blocks), q)
-    ).sum(-3)
+    A = pad(A, -1, after=-n % blocks).reshape(*A.shape[:-1], blocks, math.ceil(n / blocks))
+    return _gram(A.swapaxes(-3, -2)).sum(-3)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -101,15 +112,15 @@ class HC:
         if self.variant == 1:
             u = u * xp.sqrt(rows.nobs / rows.df)[..., None]
         elif self.variant > 1:
-            free = 1 - rows.w * dot(rows.z, rows.z)
+            free = 1 - rows.w * rows.lengths()
             is_high = free < LEAST_ROOM
             u = self._inflated(u, only(~is_high, free, 1))
-        return rows.squares(u[..., None] * rows.z), is_high.sum(-1, dtype=np.int32)
+        return rows.squares(rows.times(u).mT), is_high.sum(-1, dtype=np.int32)
 
     def careful_meat(self, rows: Whitened, deletion: Deletion) -> Array:
         """HC2 or HC3 at any leverage, from all the rows at once."""
         sqrt_w = safe_sqrt(rows.w)
-        Q = sqrt_w[..., None] * rows.z
+        Q = rows.times(sqrt_w).mT
         e, free = deletion.room(Q, sqrt_w * rows.r)
         # A row of leverage 1 is fitted exactly and shows no variance: it gets the pooled one.
         u = only(free > 0, self._inflated(e, nonzero(free)), rows.df[..., None] ** -0.5)
@@ -289,7 +300,7 @@ def _for_targets(run: Runner, solved: Solved, stage: Callable[..., T], **static:
 def _totals(source: Dense, solved: Solved) -> tuple[Array, Array]:
     fitted = _Fitted.of(solved)
     rows = _whitened(source.rows, fitted, None if fitted.centre is None else 0 * fitted.residual)
-    return dot(rows.w * rows.r, rows.r), dot(rows.w, dot(rows.z, rows.z))
+    return dot(rows.w * rows.r, rows.r), dot(rows.w, rows.lengths())
 
 
 def _meat(source: Dense, solved: Solved, *, kind: Sandwich) -> tuple[Array, Array | None]:
@@ -329,12 +340,12 @@ def _whitened(rows: Rows, fitted: _Fitted, rest: Array | None) -> Whitened:
     if centre is not None and rest is not None:
         X, y = X - centre.offset[..., None, :], y - rest[..., None]
     r = (y - matvec(X, fitted.coef) if X.shape[-1] else y) / nonzero(fitted.residual)[..., None]
-    z = matmul(X, fitted.root if centre is None else pad(fitted.root, -1, before=1))
+    z = matmul((fitted.root if centre is None else pad(fitted.root, -1, before=1)).mT, X.mT)
     if centre is not None:
         first = pad(1 / nonzero(centre.sqrt_weight)[..., None], -1, after=fitted.root.shape[-1])
-        z = z + first[..., None, :]
+        z = z + first[..., None]
     if is_jax(z) and rows.weights is not None:
         # A weight of 0 cannot cancel a square that has overflowed.
-        is_tame = (w != 0) | namespace(z).isfinite(dot(z, z) * (1 + r * r))
-        z, r = only(is_tame[..., None], z, 0), only(is_tame, r, 0)
+        is_tame = (w != 0) | namespace(z).isfinite(dot(z, z, -2) * (1 + r * r))
+        z, r = only(is_tame[..., None, :], z, 0), only(is_tame, r, 0)
     return Whitened(z, r, w, fitted.nobs, fitted.df, fitted.directions)
