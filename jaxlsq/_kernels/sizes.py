@@ -35,6 +35,10 @@ WORKSPACE_MATRICES = 2
 UNTILED_TILES = 8
 # Targets that share a design go through QR in blocks of at least this many.
 TARGET_BLOCK = 16
+# A Y of more tiles than this goes in slabs, so that none of its copies is over this share of it.
+SLABBED_TILES = 8
+# Factoring a design again costs little beside this many targets for each of its columns.
+SLAB_ASPECT = 8
 # Compiled row counts are at least MIN_ROWS, and have so many steps in each doubling.
 MIN_ROWS, DENSE_ROW_STEPS, GATHERED_ROW_STEPS = 16, 16, 2
 # JAX uses a NumPy buffer where it lies only if its address is a multiple of this.

@@ -23,7 +23,7 @@ from .cg import ConjugateGradient
 from .derivative import with_derivatives
 from .gd import GradientDescent
 from .ladder import Ladder
-from .targets import each_design_once
+from .targets import each_design_once, in_slabs
 
 T = TypeVar("T")
 
@@ -74,11 +74,18 @@ def solve(run: Runner, method: Method) -> Solved:
     source, keep = given.with_rows(1).with_features(), given.spec.keep
     is_traced = is_jax(source.rows.X)
 
-    def climb(designs: Dense) -> Solved:
-        # Derivatives need the factor. If none is taken, XLA does not keep it.
-        return method.solve(run.over(designs), Keep.COVARIANCE if is_traced else keep)
+    # Derivatives need the factor. If none is taken, XLA does not keep it.
+    kept = Keep.COVARIANCE if is_traced else keep
 
-    solved = batched(lambda source: each_design_once(climb, source), source)
+    def climb(part: Runner) -> Solved:
+        return each_design_once(lambda designs: method.solve(part.over(designs), kept), part.source)
+
+    def cut(source: Dense) -> Solved:
+        whole = run.over(source)
+        # Slabs of a sharded array would be sent from one device to another.
+        return climb(whole) if isinstance(method, AcrossRows) else in_slabs(whole, climb, method.work)
+
+    solved = batched(cut, source)
     if is_traced:
         solved = with_derivatives(solved, source).trimmed(keep)
     return solved if given.features else without_blank_feature(solved)

@@ -5,11 +5,15 @@ import math
 from collections.abc import Callable
 from typing import TypeVar
 
+import numpy as np
+
 from .._kernels import sizes, trees
 from .._kernels.arrays import Array, namespace, pad
 from .._runners.runner import Runner, Step, Work
 from .._sources.dense import Dense
+from .._sources.slabs import Slabs, as_targets, shared_axes, shared_batch_axes
 from .._stages.rows import Drop
+from .._stages.solved import Factor, Solved
 
 T = TypeVar("T")
 
@@ -20,19 +24,15 @@ def each_design_once(solve: Callable[[Dense], T], source: Dense) -> T:
     The arrays that `solve` gives lead with the batch and an axis of targets, which has length 1
     where they share the array.
     """
-    batch, designs, (n, k) = source.batch, source.design_batch, source.rows.Y.shape[-2:]
+    batch, designs, k = source.batch, source.design_batch, source.targets
     axes = len(batch)
     if source.rows.drop is Drop.ANY and k > 1:  # Each target has its own rows, and so its design.
         return without_targets(each_design_once(solve, source.targets_apart()), axes + 1)
     if designs == batch:
         return solve(source)
 
-    xp, Y = namespace(source.rows.Y), source.rows.Y
-    shared = [axis for axis in range(axes) if designs[axis] < batch[axis]]
-    own = [1 if axis in shared else Y.shape[axis] for axis in range(axes)]
+    xp, shared = namespace(source.rows.Y), shared_batch_axes(source)
     targets = [batch[axis] for axis in shared] + [k]
-    Y = xp.moveaxis(Y, shared, range(axes + 1 - len(shared), axes + 1))
-    Y = Y.reshape(*own, n, math.prod(targets))
 
     def unfold(a: Array) -> Array:
         if a.shape[axes] == 1:
@@ -41,7 +41,35 @@ def each_design_once(solve: Callable[[Dense], T], source: Dense) -> T:
         a = a.reshape(*kept, *targets, *a.shape[axes + 1 :])
         return xp.moveaxis(a, range(len(kept), axes), shared)
 
-    return trees.map(unfold, solve(source.replace(rows=source.rows.replace(Y=Y))))
+    return trees.map(unfold, solve(as_targets(source)))
+
+
+def in_slabs(run: Runner, solve: Callable[[Runner], Solved], work: Work) -> Solved:
+    """`solve(run)`, a slab at a time if it has so many targets that copying them would show."""
+    if (slabs := Slabs.of(run.source)) is None:
+        return solve(run)
+    xp, axis, width = namespace(run.source.rows.Y), slabs.axis, slabs.width
+    before, is_shared = (slice(None),) * axis, axis in shared_axes(run.source)
+
+    def step(part: Runner, repeated: Array) -> tuple[Factor | None, Solved]:
+        solved = part.read(in_slabs(part, solve, work))
+        factor = solved.factor if is_shared else None
+        index = xp.minimum(xp.arange(width, dtype=np.int32) + repeated[0], width - 1)
+        # What the slab before has solved is left out, so that the results join up.
+        own = trees.map(
+            lambda a: a.take(index, axis, mode="clip"), solved._replace(factor=None) if is_shared else solved
+        )
+        return trees.map(lambda a: a[None], (factor, own))
+
+    def joined(a: Array) -> Array:
+        a = xp.moveaxis(a, 0, axis)
+        a = a.reshape(*a.shape[:axis], a.shape[axis] * width, *a.shape[axis + 2 :])
+        return a[(*before, slice(slabs.length))]
+
+    repeated = (np.arange(0, slabs.length, width) - slabs.starts).astype(np.int32)
+    factor, own = run.over(slabs).map(step, repeated, work=work)
+    own = trees.map(joined, own)
+    return own._replace(factor=trees.map(lambda a: a[0], factor)) if is_shared else own
 
 
 def without_targets(tree: T, axis: int) -> T:
