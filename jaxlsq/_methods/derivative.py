@@ -1,9 +1,9 @@
 """The derivatives of a least-squares solution, exact to every order, whatever method found it.
 
-Write G = XᵀWX + Λ and g = XᵀW(y − Xβ₀) − Λβ₀ for centred X and y, as functions of the data, with
-the computed solution β₀ held fixed. Then near the data that were solved, `β₀ + G⁻¹g` is not an
-approximation of the solution but the solution itself. So JAX can differentiate that expression as
-often as it likes, and `custom_linear_solve` needs the inverse only at the data: the stored factor.
+Write G = XᵀWX + Λ and g = XᵀW(y − Xβ) − Λβ for centred X and y. The solution makes g zero for all
+data, so `dβ = G⁻¹ dg`, where dg is the change in g with β held fixed. JAX can differentiate that
+again as often as it likes, and `custom_linear_solve` needs the inverse only at the data that were
+solved: the stored factor.
 
 Below full rank the stored pseudo-inverse S gives some minimiser β. The one of least norm is
 `β + d` with `G d = 0` and `β + d = G v` for some v: a second linear system, solved by S as well.
@@ -14,7 +14,16 @@ from collections.abc import Callable
 from typing import Any
 
 from .._kernels import trees
-from .._kernels.arrays import Array, choose, constant, finite, nonzero, only, safe_sqrt, variation
+from .._kernels.arrays import (
+    Array,
+    choose,
+    constant,
+    finite,
+    nonzero,
+    only,
+    safe_sqrt,
+    variation,
+)
 from .._kernels.factorisations import inverse_cholesky, svd
 from .._kernels.lazy import jax, jnp, lax
 from .._kernels.loops import any_in_batch, varying_like
@@ -23,12 +32,13 @@ from .._runners.traced import Traced
 from .._sources.dense import Dense
 from .._stages.packed import Packed
 from .._stages.rank import significant
+from .._stages.rows import Drop
 from .._stages.solved import Factor, Solved
 from .._stages.spec import Keep, Spec
-from .._stages.wide import row_system
+from .._stages.wide import Centred, row_system
 from .bases import Table, rebased_sums
 from .batching import batched
-from .deferred import differentiable, vanishing
+from .deferred import differentiable, implicit, vanishing
 from .design import Design, GramDesign, without_fills
 from .krylov import Iterate, Operator, conjugate_gradients, default_steps, unguarded_length
 from .ladder import Ladder
@@ -39,6 +49,8 @@ CORRECTED_COND = 32
 
 # The fields of a `Solved`, its factor and its centre that have derivatives, by name.
 Fields = dict[str, Array]
+# A design, the root of its inverse Gram matrix if there is one, and which problems have not failed.
+System = tuple[Design, Array | None, Array]
 
 
 def with_derivatives(solved: Solved, source: Dense) -> Solved:
@@ -199,40 +211,46 @@ def coef_model(
     Each branch calls `describe(is_clean)` itself, so that the cleaned copy of X is never stored.
     """
 
-    def inverse(design: Design, keep: Array) -> Callable[[Array], Array]:
-        apply = _iterative_inverse(lax.stop_gradient(design)) if root is None else by_root
-        return lambda v: jnp.where(keep[..., None], apply(jnp.where(keep[..., None], v, 0)), 0)
+    def moving(design: Design, steps: int) -> Array:
+        return implicit(coef, functools.partial(_newton, steps), (design, root, ~failed))
+
+    def plain() -> Array:
+        return moving(describe(True), 1)
+
+    def careful() -> Array:
+        design, deficient = describe(False), (factor.rank < coef.shape[-1]) & ~failed
+        # A second step leaves the function as it is, but cuts a tangent's rounding from κ² to κ.
+        model, inverse = moving(design, 2), _inverse(design, root, deficient)
+        return model + _to_least_norm(design, inverse, model, deficient[..., None])
+
+    root = factor.root
+    if root is None or factor.cond is None:
+        return moving(describe(False), 1)
+    delicate = ~(factor.cond <= CORRECTED_COND) | failed
+    # Without checkpoints, reverse mode fills arrays as large as X for the idle branch too.
+    return lax.cond(any_in_batch(delicate), jax.checkpoint(careful), jax.checkpoint(plain))
+
+
+def _newton(steps: int, moved: System, given: System, coef: Array) -> Array:
+    """Steps from `coef` towards the solution for the `moved` data, by the `given` Gram matrix."""
+    design, root, is_sound = given
+    solve = _inverse(design, root, is_sound)
+    for _ in range(steps):
+        g = only(is_sound[..., None], moved[0].gradient(coef), 0)
+        step = lax.custom_linear_solve(design.gram, g, lambda _, v: solve(v), symmetric=True)
+        coef = coef + vanishing(step)
+    return coef
+
+
+def _inverse(design: Design, root: Array | None, keep: Array) -> Callable[[Array], Array]:
+    """`G⁻¹`, or the pseudo-inverse, for the problems to `keep`; zero for the others."""
 
     def by_root(v: Array) -> Array:
         assert root is not None
         return matvec(finite(root), vecmat(v, finite(root)))
 
-    def newton_step(design: Design, start: Array) -> Array:
-        g = design.adjoint(design.residual(start)) - design.penalise(start)
-        g = vanishing(jnp.where(failed[..., None], 0, g))
-        solve = inverse(design, ~failed)
-        return start + lax.custom_linear_solve(
-            design.gram, g, lambda _, v: solve(v), symmetric=True
-        )
-
-    def plain() -> Array:
-        return newton_step(describe(True), coef)
-
-    def careful() -> Array:
-        design, deficient = describe(False), (factor.rank < coef.shape[-1]) & ~failed
-        model = newton_step(design, coef)
-        # A second step leaves the function as it is, but cuts a tangent's rounding from κ² to κ.
-        model = newton_step(design, model)
-        return model + _to_least_norm(
-            design, inverse(design, deficient), model, deficient[..., None]
-        )
-
-    root = factor.root
-    if root is None or factor.cond is None:
-        return newton_step(describe(False), coef)
-    delicate = ~(factor.cond <= CORRECTED_COND) | failed
-    # Without checkpoints, reverse mode fills arrays as large as X for the idle branch too.
-    return lax.cond(any_in_batch(delicate), jax.checkpoint(careful), jax.checkpoint(plain))
+    apply = _iterative_inverse(constant(design)) if root is None else by_root
+    return lambda v: only(keep[..., None], apply(only(keep[..., None], v, 0)), 0)
 
 
 def wide_ridge_model(source: Dense, design: Design, coef: Array, failed: Array) -> Array:
@@ -242,26 +260,23 @@ def wide_ridge_model(source: Dense, design: Design, coef: Array, failed: Array) 
     or a weight of zero has no square root to differentiate, the factor is made after all.
     """
     assert design.ridge is not None
-    A, b, ones = design.centred_columns(), design.centre(design.y), None
+    A, b = design.centred_columns(), design.centre(design.y)
     sqrt_w = jnp.ones_like(A[..., 0])
     if design.w is not None:
         sqrt_w = jnp.where(design.w > 0, jnp.sqrt(nonzero(design.w)), 0)
-    if design.shift is not None:
-        ones = sqrt_w / jnp.sqrt(nonzero(dot(sqrt_w, sqrt_w)))[..., None]
     A, ridge = A * sqrt_w[..., None], jnp.where(design.ridge > 0, design.ridge, 1)
-    W = finite(inverse_cholesky(row_system(*lax.stop_gradient((A, ridge, ones)))))
+    W, ones = _row_factor(constant(source))
 
     def multiply(alpha: Array) -> Array:
         return matvec(A, vecmat(alpha, A) / ridge) + alpha
 
     def solve(_: Any, v: Array) -> Array:
         def project(u: Array) -> Array:
-            return u if fixed is None else u - fixed * dot(fixed, u)[..., None]
+            return u if ones is None else u - ones * dot(ones, u)[..., None]
 
         inside = project(v)  # Along `ones` the matrix is the identity; W holds a raised eigenvalue.
         return jnp.where(failed[..., None], 0, project(matvec(W, vecmat(inside, W))) + (v - inside))
 
-    fixed = lax.stop_gradient(ones)
     b = jnp.where(failed[..., None], 0, b * sqrt_w)
     model = vecmat(lax.custom_linear_solve(multiply, b, solve, symmetric=True), A) / ridge
     agrees = unguarded_length(model - coef) <= source.spec.eps**0.5 * unguarded_length(coef)
@@ -275,6 +290,19 @@ def wide_ridge_model(source: Dense, design: Design, coef: Array, failed: Array) 
         return coef_model(lambda _: design, factor, coef, failed)
 
     return lax.cond(any_in_batch(~(agrees | failed)), by_columns, lambda _: model, design)
+
+
+def _row_factor(source: Dense) -> tuple[Array, Array | None]:
+    """The inverse factor of the n × n form and its `ones`, with an axis of targets.
+
+    The steps are those of the first rung, so that XLA can take them once for both.
+    """
+    is_apart = source.rows.drop is Drop.ANY and source.targets > 1
+    own = source.targets_apart() if is_apart else source
+    A, *_, ones = Centred.of(own.rows, intercept=own.spec.intercept)
+    found = inverse_cholesky(row_system(A, own.spec.ridge, ones)), ones
+    axis = len(source.batch)
+    return trees.map(lambda a: finite(a if is_apart else jnp.expand_dims(a, axis)), found)
 
 
 def _by_qr(source: Dense) -> Solved:

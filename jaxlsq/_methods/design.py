@@ -107,6 +107,10 @@ class Design:
     def penalise(self, v: Array) -> Array | float:
         return 0.0 if self.ridge is None else self.ridge * v
 
+    def gradient(self, coef: Array) -> Array:
+        """g, which is zero at the solution."""
+        return self.adjoint(self.residual(coef)) - self.penalise(coef)
+
     def gram(self, v: Array) -> Array:
         """`G v`."""
         return self.adjoint(self.centre(self.forward(v))) + self.penalise(v)
