@@ -46,7 +46,8 @@ def as_array(name: str, value: object) -> Array:
         return value
     if (numbers := to_numbers(name, value)) is not None:
         return numbers
-    if isinstance(value, np.ma.MaskedArray):
+    # Merely naming `np.ma` imports it, which takes longer than many small fits.
+    if type(value) is not np.ndarray and isinstance(value, np.ma.MaskedArray):
         data = np.asarray(as_array(name, value.data))
         return np.where(np.ma.getmaskarray(value), np.nan, data)
     try:

@@ -149,7 +149,8 @@ class Tuning(NamedTuple):
     small_tile_bytes: int
     # The least share of its batch that a traced repair takes at once. Each trip makes a GPU wait.
     least_share: float
-    # A call from the host has a fixed cost, so it takes up to this many of NumPy's tiles.
+    # A call from the host has a fixed cost, so it takes up to this many of NumPy's tiles. Each
+    # thread holds a copy of them.
     tiles_per_call: int
     # Partial sums of more than this size are added as they come, and not kept.
     stacked_bytes: int
@@ -179,7 +180,7 @@ CPU = Tuning(
     repair_bytes=MIB,
     small_tile_bytes=32 * 2**10,
     least_share=0,
-    tiles_per_call=4,
+    tiles_per_call=2,
     stacked_bytes=8 * MIB,
     serial_rows=256,
     product_rows=2048,

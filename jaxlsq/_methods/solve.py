@@ -83,7 +83,9 @@ def solve(run: Runner, method: Method) -> Solved:
     def cut(source: Dense) -> Solved:
         whole = run.over(source)
         # Slabs of a sharded array would be sent from one device to another.
-        return climb(whole) if isinstance(method, AcrossRows) else in_slabs(whole, climb, method.work)
+        return (
+            climb(whole) if isinstance(method, AcrossRows) else in_slabs(whole, climb, method.work)
+        )
 
     solved = batched(cut, source)
     if is_traced:

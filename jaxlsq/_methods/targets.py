@@ -3,7 +3,7 @@
 import functools
 import math
 from collections.abc import Callable
-from typing import TypeVar
+from typing import Any, TypeVar
 
 import numpy as np
 
@@ -49,22 +49,20 @@ def in_slabs(run: Runner, solve: Callable[[Runner], Solved], work: Work) -> Solv
     if (slabs := Slabs.of(run.source)) is None:
         return solve(run)
     xp, axis, width = namespace(run.source.rows.Y), slabs.axis, slabs.width
-    before, is_shared = (slice(None),) * axis, axis in shared_axes(run.source)
+    is_shared = axis in shared_axes(run.source)
 
     def step(part: Runner, repeated: Array) -> tuple[Factor | None, Solved]:
-        solved = part.read(in_slabs(part, solve, work))
-        factor = solved.factor if is_shared else None
-        index = xp.minimum(xp.arange(width, dtype=np.int32) + repeated[0], width - 1)
+        solved, factor = part.read(in_slabs(part, solve, work)), None
+        if is_shared:
+            dropped: Any = None
+            solved, factor = solved._replace(factor=dropped), solved.factor
         # What the slab before has solved is left out, so that the results join up.
-        own = trees.map(
-            lambda a: a.take(index, axis, mode="clip"), solved._replace(factor=None) if is_shared else solved
-        )
+        index = xp.arange(width, dtype=np.int32) + repeated[0]
+        own = trees.map(lambda a: xp.moveaxis(a, axis, 0).take(index, 0, mode="clip"), solved)
         return trees.map(lambda a: a[None], (factor, own))
 
     def joined(a: Array) -> Array:
-        a = xp.moveaxis(a, 0, axis)
-        a = a.reshape(*a.shape[:axis], a.shape[axis] * width, *a.shape[axis + 2 :])
-        return a[(*before, slice(slabs.length))]
+        return xp.moveaxis(a.reshape(len(a) * width, *a.shape[2:])[: slabs.length], 0, axis)
 
     repeated = (np.arange(0, slabs.length, width) - slabs.starts).astype(np.int32)
     factor, own = run.over(slabs).map(step, repeated, work=work)

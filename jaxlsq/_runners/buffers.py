@@ -55,6 +55,15 @@ def without_repeats(array: np.ndarray, axes: int) -> np.ndarray:
     return array[tuple(slice(None if stride else 1) for stride in array.strides[:axes])]
 
 
+def overwritable(array: np.ndarray) -> np.ndarray:
+    """`array`, or an aligned copy if it is read-only or not contiguous."""
+    if array.flags.writeable and array.flags.c_contiguous:
+        return array
+    copy = aligned_empty(array.shape, array.dtype)
+    copy[...] = array
+    return copy
+
+
 def writable(array: T) -> T:
     """`array`, copied if it is a NumPy view that is broadcast or that shows a JAX buffer."""
     return array.copy() if isinstance(array, np.ndarray) and not array.flags.writeable else array

@@ -43,19 +43,23 @@ def merge_rows(
     p, k = rows.X.shape[-1], rows.Y.shape[-1]
     each = math.prod(rows.batch) * (p + 1) * (p + k) * rows.dtype.itemsize
     most = max(tuning(rows.X).stacked_bytes // each, 2)
-
-    def on_host(firsts: np.ndarray) -> T:
-        if len(firsts) > most:
-            return merge(_stack(list(map(on_host, np.array_split(firsts, 2)))))
-        return merge(_stack(in_threads(visit, list(firsts), columns=p)))
-
     if len(firsts) == 1:
         return visit(firsts[0])
     if not is_jax(rows.X):
-        return on_host(firsts)
+        return _on_host(visit, merge, firsts, most, p)
     if len(firsts) <= most or merge is not add_up:
         return merge(lax.map(visit, firsts))
     return _running_sum(jax.jit(visit), firsts)
+
+
+def _on_host(
+    visit: Callable[[Any], T], merge: Callable[[T], T], firsts: np.ndarray, most: int, columns: int
+) -> T:
+    """Not a closure: one that calls itself would hold the rows until a garbage collection."""
+    if len(firsts) <= most:
+        return merge(_stack(in_threads(visit, list(firsts), columns=columns)))
+    halves = np.array_split(firsts, 2)
+    return merge(_stack([_on_host(visit, merge, half, most, columns) for half in halves]))
 
 
 def _with_long_counts(function: Callable[..., T], *arguments: Any) -> T:

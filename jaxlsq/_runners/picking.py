@@ -9,6 +9,7 @@ import numpy as np
 from .._kernels import trees
 from .._kernels.arrays import Array, is_jax, namespace
 from .._kernels.lazy import jnp, lax
+from .buffers import aligned_empty
 from .runner import Selection, Span
 
 T = TypeVar("T")
@@ -68,10 +69,27 @@ def _own_positions(positions: Array, batch: tuple[int, ...], own: tuple[int, ...
 
 def _pick_host(leaf: np.ndarray, batch: tuple[int, ...], selection: slice | np.ndarray) -> Array:
     own = leaf.shape[: len(batch)]
+    if not isinstance(selection, slice) and len(selection) == 1:  # One problem may be large.
+        selection = slice(selection[0], selection[0] + 1)
     # Otherwise flattening would copy the whole array.
     if own == batch and (max(batch) == math.prod(batch) or leaf.flags.c_contiguous):
         return flatten(leaf, batch)[selection]
     if isinstance(selection, slice):
-        selection = np.arange(selection.start, selection.stop)
+        return _consecutive(spread(leaf, batch), batch, selection.start, selection.stop)
     places = np.unravel_index(selection, batch)
     return leaf[tuple(place if size > 1 else 0 for place, size in zip(places, own, strict=True))]
+
+
+def _consecutive(leaf: np.ndarray, batch: tuple[int, ...], start: int, stop: int) -> np.ndarray:
+    """Problems of a batch that cannot be flattened, copied a box of them at a time."""
+    if stop == start + 1:
+        return leaf[(*np.unravel_index(start, batch), None)]
+    found, at = aligned_empty((stop - start, *leaf.shape[len(batch) :]), leaf.dtype), start
+    steps = [math.prod(batch[axis + 1 :]) for axis in range(len(batch))]
+    while at < stop:
+        axis, step = next((i, n) for i, n in enumerate(steps) if at % n == 0 and at + n <= stop)
+        *outer, first = map(int, np.unravel_index(at, batch)[: axis + 1])
+        box = leaf[tuple(outer)][first : first + (stop - at) // step]
+        end = at + len(box) * step
+        found[at - start : end - start].reshape(box.shape)[...], at = box, end
+    return found

@@ -202,6 +202,10 @@ class Dense:
         """Inside a trace. Touching fresh memory costs more than arithmetic, so tiles are small."""
         X, Y, count = self.rows.X, self.rows.Y, math.prod(self.batch)
         tile_bytes = device_tuning().tile_bytes
+        # A copy of one of a few tall problems would show, and the passes cut their rows anyway.
+        is_tall = self.rows_in_all > sizes.SLABBED_TILES * tuning(X).product_rows
+        if is_tall and count <= sizes.SLABBED_TILES and not work.copies:
+            return count
         as_given = self.rows.weights is None and self.rows.drop is Drop.NOTHING
         as_given = (as_given and not self.spec.intercept) or gram.is_fused(X, Y)
         is_copied = not as_given or X.shape[-2] > gram.block_rows(X, Y)

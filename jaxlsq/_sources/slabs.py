@@ -125,7 +125,9 @@ class Slabs(NamedTuple):
 
         # Y is stored in the order in which `as_targets` wants it.
         places = _places(shared, rows.Y)
-        Y = np.moveaxis(staged("Y", np.moveaxis(rows.Y, shared, places)), places, shared)
+        Y = np.moveaxis(
+            staged("Y", np.moveaxis(np.asarray(rows.Y), shared, places)), places, shared
+        )
         weights = None if rows.weights is None else staged("weights", rows.weights)
         rows = rows.replace(X=staged("X", rows.X), Y=Y, weights=weights)
         return slab.replace(rows=rows, in_place=True)
