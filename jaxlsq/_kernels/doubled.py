@@ -18,6 +18,15 @@ class Doubled(NamedTuple):
     def of(cls, value: Array) -> "Doubled":
         return cls(value, namespace(value).zeros_like(value))
 
+    @classmethod
+    def of_float64(cls, value: Array) -> "Doubled":
+        """As a pair of float32. XLA may skip a rounding, so the bits are cut off instead."""
+        dropped = np.finfo(np.float64).nmant - np.finfo(np.float32).nmant
+        return cls(*(part.astype(np.float32) for part in _cut(value, dropped)))
+
+    def widened(self) -> Array:
+        return self.hi.astype(np.float64) + self.lo.astype(np.float64)
+
     def rounded(self) -> Array:
         return self.hi + self.lo
 
@@ -73,7 +82,11 @@ def _bits(value: Array) -> Array:
 
 
 def _halves(value: Array) -> Doubled:
-    dropped = np.finfo(value.dtype).nmant // 2 + 1
+    return _cut(value, np.finfo(value.dtype).nmant // 2 + 1)
+
+
+def _cut(value: Array, dropped: int) -> Doubled:
+    """`value` without its last so many bits, and those bits."""
     hi = bitcast(_bits(value) & -(1 << dropped), value.dtype)
     return Doubled(hi, value - hi)
 
@@ -89,6 +102,13 @@ def exponent(magnitude: Array) -> Array:
     info = np.finfo(magnitude.dtype)
     unbiased = (_bits(magnitude) >> info.nmant) - (info.maxexp - 1)
     return namespace(magnitude).where(magnitude > 0, _normal(unbiased, info), 0)
+
+
+def mantissa_and_exponent(value: Array) -> tuple[Array, Array]:
+    """m in [1, 2) and e with `value = m * 2**e`, for positive normal numbers."""
+    info, bits = np.finfo(value.dtype), _bits(value)
+    power = (bits >> info.nmant) - (info.maxexp - 1)
+    return bitcast(bits - (power << info.nmant), value.dtype), power
 
 
 def is_subnormal(value: Array) -> Array:

@@ -4,6 +4,7 @@ A tracer does not show its device, so the choice goes by JAX's default one, whic
 of every cache of traces. Code that then runs elsewhere is slower, but computes the same.
 """
 
+import contextlib
 from typing import Any
 
 from . import sizes
@@ -25,6 +26,16 @@ def device_for_numpy() -> Any:
     """Where compiled code takes NumPy data, which keep their precision however JAX is set."""
     device = default_device()
     return device if device.platform in HAS_FLOAT64 else jax.local_devices(backend="cpu")[0]
+
+
+def has_float64(*values: object) -> bool:
+    """Whether code that computes on these values can do so in float64."""
+    return not is_jax(*values) or default_device().platform in HAS_FLOAT64
+
+
+def float64_enabled(*values: object) -> contextlib.AbstractContextManager[Any]:
+    """Let code on these values trace in float64. It must not be mapped or differentiated later."""
+    return jax.enable_x64(True) if is_jax(*values) else contextlib.nullcontext()
 
 
 def tuning_of(device: Any) -> sizes.Tuning:

@@ -2,13 +2,13 @@
 
 import math
 import operator
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 import numpy as np
 
 from . import sizes
 from .arrays import Array, is_jax, pad
-from .doubled import exponent, times_power_of_two
+from .doubled import mantissa_and_exponent
 from .lazy import jax, jnp, lax
 from .platforms import device_tuning
 
@@ -17,14 +17,31 @@ def sums(terms: Sequence[Array]) -> list[Array]:
     """Sum each term over its last axis, reading their common inputs as few times as possible."""
     if not is_jax(*terms):
         return [term.sum(-1) for term in terms]
+    return _reduce_together(terms, operator.add, 0)
+
+
+def column_maxima(parts: Sequence[Array]) -> list[Array]:
+    """The largest entry of each column of each part `[..., n, p]`. None of them may be NaN."""
+    p = parts[0].shape[-1]
+    is_fused = p <= sizes.FUSED_COLUMNS and parts[0].size >= p * sizes.MIN_FUSED_ROWS
+    if not (is_jax(*parts) and is_fused):
+        return [part.max(-2) for part in parts]
+    columns = [part[..., j] for part in parts for j in range(p)]
+    found = _reduce_together(columns, lambda a, b: jnp.where(a > b, a, b), -np.inf)
+    return [jnp.stack(found[start : start + p], -1) for start in range(0, len(found), p)]
+
+
+def _reduce_together(
+    terms: Sequence[Array], combine: Callable[[Array, Array], Array], start: float
+) -> list[Array]:
     terms = jnp.broadcast_arrays(*terms)
     size = math.ceil(len(terms) / math.ceil(len(terms) / device_tuning().sums_per_pass))
     totals: list[Array] = []
-    for start in range(0, len(terms), size):
-        group = tuple(terms[start : start + size])
-        zeros = tuple(np.zeros((), term.dtype) for term in group)
+    for first in range(0, len(terms), size):
+        group = tuple(terms[first : first + size])
+        starts = tuple(np.array(start, term.dtype) for term in group)
         totals += lax.reduce(
-            group, zeros, lambda a, b: tuple(map(operator.add, a, b)), (group[0].ndim - 1,)
+            group, starts, lambda a, b: tuple(map(combine, a, b)), (group[0].ndim - 1,)
         )
     return totals
 
@@ -53,9 +70,9 @@ def sum_of_logs(w: Array) -> Array:
     size = math.ceil(w.shape[-1] / count)
     padding = [(0, 0)] * (w.ndim - 1) + [(0, count * size - w.shape[-1])]
     blocks = jnp.pad(w, padding, constant_values=1).reshape(*w.shape[:-1], count, size)
-    power = exponent(blocks)
+    mantissa, power = mantissa_and_exponent(blocks)
     product, power = lax.reduce(
-        (times_power_of_two(blocks, -power), power),
+        (mantissa, power),
         (np.ones((), w.dtype), np.zeros((), power.dtype)),
         lambda a, b: (a[0] * b[0], a[1] + b[1]),
         (w.ndim,),

@@ -8,9 +8,10 @@ import numpy as np
 from .._kernels.arrays import Array, namespace, nonzero
 from .._kernels.doubled import Doubled
 from .._kernels.loops import while_loop
+from .._kernels.platforms import float64_enabled, has_float64
 from .._kernels.products import dot, matvec, vecmat
 from .._status import Status
-from .newton import rss_after_step
+from .newton import Line, gradient, rss_after_step
 from .rows import Rows
 from .scaling import Scaling
 from .solved import Solved
@@ -32,12 +33,22 @@ class ExactGradient(NamedTuple):
     @classmethod
     def of(cls, rows: Rows, scaling: Scaling, coef: Doubled, intercept: Doubled) -> "ExactGradient":
         scaled = scaling.scale(rows)
+        if rows.dtype == np.float32 and has_float64(scaled.X):
+            with float64_enabled(scaled.X):
+                return cls._in_float64(scaled, coef, intercept)
         X, w = scaled.X[..., None, :, :], scaled.weights
         r = coef.at(..., None, slice(None)).times(-X).sum(-1).plus(Doubled.of(scaled.Y.mT))
         r = r.plus(Doubled(-intercept.hi, -intercept.lo).at(..., None)).normalised()
         weighted = r if w is None else r.times(w[..., None, :])
         squares = Doubled.of(weighted.hi * r.hi)
         return cls(weighted.at(..., None).times(X).sum(-2), weighted.sum(-1), squares.sum(-1))
+
+    @classmethod
+    def _in_float64(cls, rows: Rows, coef: Doubled, intercept: Doubled) -> "ExactGradient":
+        """Float64 has over twice the digits of float32, so its plain arithmetic serves."""
+        wide = rows.replace(dtype=np.dtype(np.float64))
+        found = gradient(wide, Line(coef.widened(), None, -intercept.widened()))
+        return cls(*map(Doubled.of_float64, found))
 
     def merged(self) -> "ExactGradient":
         """That of all the rows, from those of blocks along the first axis."""

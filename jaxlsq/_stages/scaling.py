@@ -11,7 +11,7 @@ from .._kernels import trees
 from .._kernels.arrays import Array, finite, namespace, only
 from .._kernels.doubled import data_times_power_of_two, exponent, times_power_of_two, visible
 from .._kernels.products import by_columns
-from .._kernels.reductions import add_blocks
+from .._kernels.reductions import add_blocks, column_maxima
 from .._status import Status
 from .error import PROMISE
 from .rows import Origin, Rows
@@ -38,8 +38,8 @@ class Extremes(NamedTuple):
             marked = only(~xp.isnan(columns), columns, np.inf)
             counts = True if w is None else w[..., None] != 0
             if signed:
-                return [only(counts, side, -np.inf).max(-2) for side in (-marked, marked)]
-            return [only(counts, abs(marked), -np.inf).max(-2)] * 2
+                return column_maxima([only(counts, side, -np.inf) for side in (-marked, marked)])
+            return column_maxima([only(counts, abs(marked), -np.inf)]) * 2
 
         below, above = map(Origin, sides(rows.X), sides(rows.Y))
         if w is None:
