@@ -37,6 +37,8 @@ UNTILED_TILES = 8
 TARGET_BLOCK = 16
 # A Y of more tiles than this goes in slabs, so that none of its copies is over this share of it.
 SLABBED_TILES = 8
+# The vectors of p numbers that the first rung keeps alive for each target.
+TARGET_VECTORS = 3
 # Factoring a design again costs little beside this many targets for each of its columns.
 SLAB_ASPECT = 8
 # Compiled row counts are at least MIN_ROWS, and have so many steps in each doubling.

@@ -11,7 +11,7 @@ from .._kernels import sizes, trees
 from .._kernels.arrays import Array, namespace, pad
 from .._runners.runner import Runner, Step, Work
 from .._sources.dense import Dense
-from .._sources.slabs import Slabs, as_targets, shared_axes, shared_batch_axes
+from .._sources.slabs import Slabs, as_targets, has_large_y, shared_axes, shared_batch_axes
 from .._stages.rows import Drop
 from .._stages.solved import Factor, Solved
 
@@ -46,6 +46,10 @@ def each_design_once(solve: Callable[[Dense], T], source: Dense) -> T:
 
 def in_slabs(run: Runner, solve: Callable[[Runner], Solved], work: Work) -> Solved:
     """`solve(run)`, a slab at a time if it has so many targets that copying them would show."""
+    if not has_large_y(run.source):
+        return solve(run)
+    if run.source.in_place and shared_batch_axes(run.source):  # JAX would copy the reordered Y.
+        run = run.over(run.source.replace(in_place=False))
     if (slabs := Slabs.of(run.source)) is None:
         return solve(run)
     xp, axis, width = namespace(run.source.rows.Y), slabs.axis, slabs.width

@@ -32,16 +32,11 @@ class Slabs(NamedTuple):
     def of(cls, whole: Dense) -> "Slabs | None":
         """None if it is as well to take the batch as it stands."""
         X, Y, p, room = whole.rows.X, whole.rows.Y, whole.features, _room(whole)
-        if Y.size <= max(sizes.SLABBED_TILES * room, X.size / sizes.SLABBED_TILES):
-            return None
         lengths, shared = (*whole.batch, whole.targets), shared_axes(whole)
         columns = math.prod(lengths[axis] for axis in shared)
         designs = math.prod(lengths) // columns
-        is_reordered = bool(set(shared) - {len(whole.batch)})
-        is_copied = is_reordered and (is_jax(Y) or whole.in_place or len(shared) > 1)
-        # The passes take long columns a few rows at a time, so only short ones need cutting.
-        is_short = whole.rows_in_all <= sizes.SLABBED_TILES * sizes.PRODUCT_ROWS
-        if not (is_copied or (is_short and Y.size > designs * room)):
+        has_many = Y.size > designs * room
+        if not (_is_reordered(whole, shared) or (has_many and _has_workspace(whole))):
             return None
 
         axis = next((i for i, n in enumerate(lengths) if n > 1 and i not in shared), None)
@@ -131,6 +126,27 @@ class Slabs(NamedTuple):
         weights = None if rows.weights is None else staged("weights", rows.weights)
         rows = rows.replace(X=staged("X", rows.X), Y=Y, weights=weights)
         return slab.replace(rows=rows, in_place=True)
+
+
+def has_large_y(source: Dense) -> bool:
+    """Whether a copy of Y would show beside both a tile and X."""
+    X, Y = source.rows.X, source.rows.Y
+    return Y.size > max(sizes.SLABBED_TILES * _room(source), X.size / sizes.SLABBED_TILES)
+
+
+def _is_reordered(source: Dense, shared: list[int]) -> bool:
+    """Whether `as_targets` leads to a copy of Y. NumPy can move one axis without."""
+    return bool(shared_batch_axes(source)) and (is_jax(source.rows.Y) or len(shared) > 1)
+
+
+def _has_workspace(source: Dense) -> bool:
+    """Whether the first rung keeps for each target a fair share of what that target takes."""
+    rows, n = source.rows, source.rows_in_all
+    as_given = rows.weights is None and rows.drop is Drop.NOTHING and not source.spec.intercept
+    if as_given and (is_jax(rows.Y) or source.in_place):
+        return n < sizes.SLABBED_TILES * sizes.TARGET_VECTORS * source.features
+    # The passes take long columns a few rows at a time.
+    return n <= sizes.SLABBED_TILES * sizes.PRODUCT_ROWS
 
 
 def _room(source: Dense) -> int:
