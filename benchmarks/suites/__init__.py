@@ -12,6 +12,7 @@ _NAMES = [
     "methods",
     "hard",
     "workloads",
+    "layers",
     "scaling",
     "small",
     "models",

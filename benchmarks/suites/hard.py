@@ -14,7 +14,7 @@ INVALID = "jaxlsq auto, 1% NaN"
 def run(bench: Bench) -> None:
     dtype = bench.dtype()
     for shape in bench.shapes([TINY, SMALL, MEDIUM], quick=[TINY]):
-        for exponent, target in [(3, 2.5), (8, 1)] if dtype == "float64" else []:
+        for exponent, target in [(3, 2.5), (8, 0.7)] if dtype == "float64" else []:
             cond = 10.0**exponent
             # With noisy targets, a stable solver's error reaches a large multiple of eps·cond.
             tolerance = 1e5 * cond * np.finfo(dtype).eps

@@ -27,7 +27,8 @@ def run(bench: Bench) -> None:
                 bench.figure(f"auto against JAX's peers {case}", speed, at_least=TARGETS[shape])
             speed = race.speedup("jaxlsq qr", LINEAX, GELS)
             bench.figure(f"qr against peers' QR {case}", speed, at_least=1)
-            bench.figure(f"pinv against {JNP} {case}", race.speedup("jaxlsq pinv", JNP), at_least=2)
+            speed = race.speedup("jaxlsq pinv", JNP)
+            bench.figure(f"pinv against {JNP} {case}", speed, at_least=3 if shape == TINY else 2)
             cost = race.seconds(VMAP) / race.seconds(AUTO)
             bench.figure(f"Time under vmap over leading axes {case}", cost, at_most=1.1)
 

@@ -53,10 +53,10 @@ def _race(bench, shape, dtype):
 
 def _cpu_targets(bench, results):
     # XLA's batched products became several times faster in JAX 0.12.
-    jax_mean = 6 if jax.__version_info__ >= (0, 12) else 4.5
+    jax_mean = 7 if jax.__version_info__ >= (0, 12) else 5
     for label, name, mean, least in [
-        ("JAX arrays", AUTO, jax_mean, 1.5),
-        ("NumPy arrays", FROM_NUMPY, 4, 1.3),
+        ("JAX arrays", AUTO, jax_mean, 2),
+        ("NumPy arrays", FROM_NUMPY, 5, 2),
     ]:
         speeds = _measured({race.name: race.speedup(name) for _, _, race in results})
         if speeds:

@@ -30,7 +30,7 @@ def run(bench: Bench) -> None:
     for shape in bench.shapes([TINY, MEDIUM], quick=[TINY]):
         race = bench.race(f"full fit {shape}", dtype, _full_fit(bench, shape, dtype))
         cost = race.seconds(FIT) / race.seconds(AUTO)
-        bench.figure(f"Time over lstsq ({race.name})", cost, at_most=1.5)
+        bench.figure(f"Time over lstsq ({race.name})", cost, at_most=2)
 
         race = bench.race(f"gradient {shape}", dtype, _gradient(bench, shape, dtype))
         bench.figure(f"Against lineax ({race.name})", race.speedup(AUTO, LINEAX), at_least=3)

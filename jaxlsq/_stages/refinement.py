@@ -37,8 +37,8 @@ class ExactGradient(NamedTuple):
             with float64_enabled(scaled.X):
                 return cls._in_float64(scaled, coef, intercept)
         X, w = scaled.X[..., None, :, :], scaled.weights
-        r = coef.at(..., None, slice(None)).times(-X).sum(-1).plus(Doubled.of(scaled.Y.mT))
-        r = r.plus(Doubled(-intercept.hi, -intercept.lo).at(..., None)).normalised()
+        fitted = coef.at(..., None, slice(None)).times(X).sum(-1).plus(intercept.at(..., None))
+        r = Doubled(-fitted.hi, -fitted.lo).plus(Doubled.of(scaled.Y.mT)).normalised()
         weighted = r if w is None else r.times(w[..., None, :])
         squares = Doubled.of(weighted.hi * r.hi)
         return cls(weighted.at(..., None).times(X).sum(-2), weighted.sum(-1), squares.sum(-1))
