@@ -138,7 +138,7 @@ class _Groups:
             runs = Runs(trees.map(np.ascontiguousarray, table.rows), spec, start, stop, order)
             solved = run.over(runs).map(Regression(self.method, self.cov), work=self.method.work)
             if table.in_place:  # JAX arrays get the shapes that a trace would give them.
-                solved = spread(solved._replace(ridge=None), (count, table.targets))
+                solved = spread(solved._replace(ridge=None), (count,))
                 solved = solved._replace(ridge=None if ridge is None else spec.ridge[:, None])
         return solved if self.count else trees.map(lambda a: a[:0], solved)
 

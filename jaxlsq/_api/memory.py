@@ -13,10 +13,17 @@ CGROUP_LIMIT = pathlib.Path("/sys/fs/cgroup/memory.max")
 SCALAR_FIELDS = 10
 
 
-def check_size(what: str, count: int, call: Call) -> None:
-    """Raise if the fits of `count` groups or windows would not fit in memory."""
-    p, matrices = call.p, 0 if call.cov is None else 1 + isinstance(call.cov, Sandwich)
-    size = count * (SCALAR_FIELDS + 3 * p + matrices * p * p) * call.layout.dtype.itemsize
+def check_size(what: str, count: int, call: Call, targets: int = 1) -> None:
+    """Raise if the fits of `count` groups or windows would not fit in memory.
+
+    Each has so many `targets`, which share its factor.
+    """
+    p, matrices = call.p, 0 if call.cov is None else 1 + targets * isinstance(call.cov, Sandwich)
+    size = (
+        count
+        * (targets * (SCALAR_FIELDS + p) + 2 * p + matrices * p * p)
+        * call.layout.dtype.itemsize
+    )
     if size > (limit := available_memory(call.layout.device)):
         cure = f", or pass cov=None, which keeps no {p} × {p} matrix for each" if matrices else ""
         raise MemoryError(

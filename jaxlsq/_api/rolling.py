@@ -28,6 +28,7 @@ from .._kernels.platforms import device_tuning
 from .._methods.schedule import Schedule
 from .._methods.solve import Method, solve
 from .._methods.tables import as_given, with_features
+from .._methods.targets import each_design_once, has_targets_apart
 from .._results.aligned import RollingFit
 from .._results.warning import warn_unless_ok
 from .._runners.host import Host
@@ -37,6 +38,7 @@ from .._sources.dense import Dense
 from .._sources.plan import Plan
 from .._sources.runs import Runs
 from .._sources.windows import plan_scans
+from .._stages.packed import packing
 from .._stages.rows import Rows
 from .._stages.solved import Solved, Spread
 from .._stages.spec import Keep, Spec
@@ -105,8 +107,8 @@ def fit_rolling(
         min_obs=0,
         rcond=rcond,
     )
-    tables = math.prod(call.layout.batch) * call.k
-    check_size("windows", tables * call.n, call)
+    problems, (tables, targets) = math.prod(call.layout.batch) * call.k, _designs(call)
+    check_size("windows", tables * call.n, call, targets)
     solver = check_method(method)
     if call.layout.device:
         check_summary("in fit_rolling on JAX arrays", solver, call.cov)
@@ -116,23 +118,33 @@ def fit_rolling(
         call, min_obs=_read_min_obs(min_obs, series.rows, call.p + call.intercept)
     )
 
-    series, plan, rounds = series.repeated(tables), None, 0
-    clock = series.clock and Clock.of(*series.clock, call.layout.dtype)
+    stacked, plan, rounds = series.repeated(tables), None, 0
+    clock = stacked.clock and Clock.of(*stacked.clock, call.layout.dtype)
     if is_traced(call):
-        shape = max(call.p, 1), call.layout.dtype, device_tuning()
-        plan = plan_scans(series.start, *shape, decays=clock is not None)
+        shape = packing(max(call.p, 1), targets), call.layout.dtype, device_tuning()
+        plan = plan_scans(stacked.start, *shape, decays=clock is not None)
         # Spare rounds are cheap, and let other windows reuse the compiled code.
         rounds = 4 * math.ceil(plan.rounds / 4)
     job, arrays = (
         _Rolling(solver, call.cov, rounds),
-        series._replace(clock=None, rows=None, heads=None),
+        stacked._replace(clock=None, rows=None, heads=None),
     )
     solved = execute(job, call, arrays, clock, plan, follows_sharding=False)
     if not call.layout.device:
-        status = _past_the_start(solved, series, call)
+        status = _past_the_start(solved, series.repeated(problems), call)
         warn_unless_ok(status, call.intercept, solved.trace)
     about = describe(call, Labels.of(X, y).replace(keys=keys))
     return RollingFit(solved, about.replace(by=tuple(by)), None)
+
+
+def _designs(call: Call) -> tuple[int, int]:
+    """How many tables of rows the call has, and how many targets share each."""
+    if (problems := math.prod(call.layout.batch) * call.k) <= 1:
+        return problems, 1
+    shapes = trees.map(lambda a: np.broadcast_to(np.int8(0), a.shape), call.data)
+    source = dataclasses.replace(call, data=shapes).source()
+    tables = problems if has_targets_apart(source.rows) else math.prod(source.design_batch)
+    return tables, problems // tables if call.n else 1
 
 
 @dataclasses.dataclass(frozen=True)
@@ -145,7 +157,20 @@ class _Rolling:
         self, run: Runner, series: Series, clock: Clock | None, plan: Plan | None
     ) -> Solved:
         source: Dense = run.source
-        shape = (*source.batch, source.targets, source.rows_in_all)
+        of_designs = functools.partial(self._of_designs, series, clock, plan)
+        is_empty = math.prod(source.batch) * source.targets * source.rows_in_all == 0
+        solved = of_designs(source) if is_empty else each_design_once(of_designs, source)
+        axes, ridge = len(source.batch), source.spec.ridge
+        solved = trees.map(lambda a: a.swapaxes(axes, axes + 1), solved)
+        if solved.ridge is not None or ridge is None:
+            return solved
+        return solved._replace(ridge=ridge[..., None, None, :])
+
+    def _of_designs(
+        self, series: Series, clock: Clock | None, plan: Plan | None, source: Dense
+    ) -> Solved:
+        """`[..., k, n]`, with a ridge only if each window has its own."""
+        shape = (*source.batch, source.rows_in_all)
         given, options = _as_table(source, shape, series)
         given = given if plan is not None else trees.map(np.ascontiguousarray, given)
         table, spec = with_features(given, options)
@@ -162,14 +187,13 @@ class _Rolling:
             solved = solved._replace(spread=_sandwich(runs, solved, self.cov))
 
         def by_row(a: Array) -> Array:
-            a = a[: math.prod(shape), 0].reshape(shape + a.shape[2:])
-            return a.swapaxes(len(shape) - 2, len(shape) - 1)
+            if math.prod(shape) * source.targets == 0:
+                a = a[:0].reshape(math.prod(shape), source.targets, *a.shape[2:])
+            return a.reshape(shape + a.shape[1:]).swapaxes(len(shape) - 1, len(shape))
 
-        solved, ridge = as_given(solved, given), source.spec.ridge
-        if ridge is not None and clock is not None and source.features:
-            return trees.map(by_row, solved)
-        solved = trees.map(by_row, solved._replace(ridge=None))
-        return solved._replace(ridge=None if ridge is None else ridge[..., None, None, :])
+        solved = as_given(solved, given)
+        is_own = source.spec.ridge is not None and clock is not None and source.features
+        return trees.map(by_row, solved if is_own else solved._replace(ridge=None))
 
     def _solve(self, schedule: Schedule, table: Rows, spec: Spec, clock: Clock | None) -> Solved:
         if schedule.plan is not None or self.method in SUMMARY_METHODS:
@@ -188,7 +212,7 @@ class _Rolling:
         if solved.factor.root is not None and not isinstance(self.cov, Sandwich):
             solved = solved._replace(spread=classical_spread(schedule, table, spec, clock, solved))
         # Decayed weights are no precisions, so there is no likelihood.
-        unknown = namespace(solved.rss).full(solved.rss.shape, np.nan, solved.rss.dtype)
+        unknown = namespace(solved.rss).full(solved.factor.nobs.shape, np.nan, solved.rss.dtype)
         return solved._replace(factor=solved.factor._replace(log_weights=unknown))
 
 
@@ -225,8 +249,8 @@ def _past_the_start(solved: Solved, series: Series, call: Call) -> Array:
 
 
 def _as_table(source: Dense, shape: tuple[int, ...], series: Series) -> tuple[Rows, Spec]:
-    """The rows of all series and targets, one after another, and the options of their windows."""
-    apart, xp, count = source.targets_apart(), namespace(source.rows.X), math.prod(shape)
+    """The rows of all series, one after another, and the options of their windows."""
+    xp, count = namespace(source.rows.X), math.prod(shape) if source.targets else 0
 
     def flat(a: Array) -> Array:
         rest = a.shape[len(shape) :]
@@ -239,13 +263,15 @@ def _as_table(source: Dense, shape: tuple[int, ...], series: Series) -> tuple[Ro
         is_shared = math.prod(a.shape[:axes]) == 1
         return a.reshape(1, *a.shape[axes:]) if is_shared else flat(xp.expand_dims(a, axes))
 
-    table = trees.map(flat, apart.rows)
+    table = trees.map(flat, source.rows)
+    if count == 0:
+        table = table.replace(Y=xp.zeros((1, 1), table.dtype))
     if series.order is not None:
         table = trees.map(lambda a: a[series.order], table)
     if series.unkeyed is not None:
         weights = xp.where(series.unkeyed, 0, 1 if table.weights is None else table.weights)
         table = table.replace(weights=weights.astype(table.dtype))
-    return table, trees.map(by_window, apart.spec)
+    return table, trees.map(by_window, source.spec)
 
 
 def _read_min_obs(min_obs: Any, rows: int | None, params: int) -> int:

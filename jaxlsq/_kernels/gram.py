@@ -29,7 +29,7 @@ class Moments(NamedTuple):
     weight: Array | None = None  # [...]
     nobs: Array | None = None  # [...]: the rows that count
     log_weights: Array | None = None  # [...]: Σ log w, if it was asked for
-    invalid: Array | None = None  # [...]: bad rows left out; None if they spoil the sums instead
+    invalid: Array | None = None  # [..., k]: bad rows left out; None if they spoil the sums
 
 
 def is_fused(X: Array, Y: Array) -> bool:

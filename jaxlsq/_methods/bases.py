@@ -5,8 +5,9 @@ z = [x y], that is a difference of terms as large as y². Nearly collinear colum
 
 So write `z − origin = q U`, where U is a constant unit upper triangle that leaves the columns of q
 nearly orthogonal, and differentiate the sums of q. Any U gives the same function of the rows, and
-only the rounding differs. A group takes its U from its own sums. The windows of a block share
-their sums, and so choose among the U of a few of them, or none.
+only the rounding differs. No target is taken from another, so only the first p rows of U are kept.
+A group takes its U from its own sums. The windows of a block share their sums, and so choose among
+the U of a few of them, or none.
 """
 
 import math
@@ -20,9 +21,10 @@ from .._kernels.arrays import Array, constant, finite, nonzero, only
 from .._kernels.factorisations import solve_upper
 from .._kernels.lazy import jax, jnp
 from .._kernels.loops import fold, if_any, scan, varying_like
-from .._kernels.products import diagonal, dot, identity_like, matmul, vecmat
-from .._stages.packed import TALLIES, Packed
+from .._kernels.products import diagonal, dot, matmul, vecmat
+from .._stages.packed import Packed
 from .._stages.rows import Rows
+from .._stages.solved import Solved
 from .._stages.spec import Spec
 
 # What is left of a column's square is only rounding if it is under this many eps of the whole.
@@ -58,7 +60,7 @@ class Sharing(NamedTuple):
 
 
 class Table(NamedTuple):
-    """Rows with one target, and how they make the sums of the problems that share them."""
+    """Rows, and how they make the sums of the problems that share them."""
 
     rows: Rows
     add_up: Callable[[Rows], Packed]  # a `jax.tree_util.Partial`, so that its arrays can be seen
@@ -68,21 +70,43 @@ class Table(NamedTuple):
 class Basis(NamedTuple):
     """`z − origin = q U`, for each problem."""
 
-    origin: Array  # [problems, p + 1]
-    U: Array  # [problems, p + 1, p + 1]
+    origin: Array  # [problems, p + k]
+    U: Array  # [problems, p, p + k]
+
+
+class _Centred(NamedTuple):
+    """The moments of z about its mean, for each problem. No intercept means no mean."""
+
+    mean: Array  # [problems, p + k]
+    gram: Array  # [problems, p, p + k]: the products of x with z
+    squares: Array  # [problems, p + k]
+    weight: Array  # [problems, 1]
+
+    @classmethod
+    def of(cls, sums: Packed, spec: Spec) -> "_Centred":
+        (G, by_target, yy), anchor = trees.map(finite, sums.gram()), sums.anchor.T
+        G, p = jnp.concatenate([G, by_target.mT], -1), sums.packing.p
+        weight, totals, gram = G[:, 0, :1], G[:, 0, 1:], G[:, 1:, 1:]
+        squares = jnp.concatenate([diagonal(gram[..., :p]), yy], -1)
+        if not spec.intercept:
+            return cls(anchor, gram, abs(squares), weight)
+        offset = totals / nonzero(weight)
+        gram = finite(gram - totals[:, :p, None] * offset[:, None])
+        return cls(anchor + offset, gram, abs(finite(squares - totals * offset)), weight)
 
 
 class _Choice(NamedTuple):
-    """For each problem: what its basis gains, which that is, and the pass that sums in it."""
+    """For each problem: how far its basis falls short, which that is, and the pass for it."""
 
-    gain: Array
+    shortfall: Array
     owner: Array
     turn: Array
 
 
-def rebased_sums(table: Table, sums: Packed, spec: Spec) -> tuple[Packed, Basis]:
+def rebased_sums(table: Table, sums: Packed, solved: Solved, spec: Spec) -> tuple[Packed, Basis]:
     """The sums of q as a function of the rows, and each problem's basis. `sums` are those of z."""
-    bases, (_, owner, turn), owners = _chosen_bases(constant(sums), table.sharing, spec)
+    sums, solved = constant((sums, solved))
+    bases, (_, owner, turn), owners = _chosen_bases(sums, ~solved.failed, table.sharing, spec)
     blank = varying_like(trees.map(jnp.zeros_like, sums), table.rows)
 
     def visit(total: Packed, item: tuple[Array, Array]) -> Packed:
@@ -99,79 +123,85 @@ def rebased_sums(table: Table, sums: Packed, spec: Spec) -> tuple[Packed, Basis]
     return found, trees.map(lambda a: a[owner], bases)
 
 
-def _chosen_bases(sums: Packed, sharing: Sharing, spec: Spec) -> tuple[Basis, _Choice, Array]:
+def _chosen_bases(
+    sums: Packed, doubtful: Array, sharing: Sharing, spec: Spec
+) -> tuple[Basis, _Choice, Array]:
     """Some bases, each problem's choice, and `[passes, rows]` the basis that each row is taken in.
 
-    Pass 0 takes the rows as they are, by the last basis.
+    Only the `doubtful` targets ask for one. Pass 0 takes the rows as they are, by the last basis.
     """
-    (block, served), (mean, gram, weight) = sharing, _centred(sums, spec)
-    own, index = Basis(mean, _eliminated(gram)), jnp.arange(len(mean), dtype=jnp.int32)
+    (block, served), centred = sharing, _Centred.of(sums, spec)
+    own, index = Basis(centred.mean, _eliminated(centred)), jnp.arange(len(block), dtype=jnp.int32)
     # A problem with no rows to spare has no residual to lose, and its basis suits no other.
-    has_residual = sums.totals[-TALLIES] >= gram.shape[-1] + spec.intercept
-    enough = only(has_residual, _gain(own, mean, gram, weight) - math.log(LEAST_GAIN), 0)
+    doubtful = doubtful & (sums.nobs > sums.packing.p + spec.intercept)[:, None]
+    enough = finite(_gain(own, centred) - math.log(LEAST_GAIN))
+
+    def shortfall(gain: Array | float) -> Array:
+        return only(doubtful, jnp.maximum(enough - gain, 0), 0).sum(-1)
 
     def offer(state: _Choice, number: Array) -> tuple[_Choice, Array]:
         """Offer each block the basis of the last of its problems that still needs one."""
-        is_needy = state.gain < enough
-        last = jnp.zeros_like(index).at[block].max(only(is_needy, index, 0))
-        gain = _gain(trees.map(lambda a: a[last[block]], own), mean, gram, weight)
-        takes, due = is_needy & (gain > state.gain), 1 + number * len(served) + block % len(served)
-        offered = _Choice(gain, last[block], due)
+        last = jnp.zeros_like(index).at[block].max(only(state.shortfall > 0, index, 0))
+        left = shortfall(_gain(trees.map(lambda a: a[last[block]], own), centred))
+        takes, due = left < state.shortfall, 1 + number * len(served) + block % len(served)
+        offered = _Choice(left, last[block], due)
         return trees.map(lambda new, old: only(takes, new, old), offered, state), last[served]
 
-    start = _Choice(jnp.zeros_like(enough), jnp.full_like(index, len(index)), jnp.zeros_like(index))
+    start = _Choice(shortfall(0), jnp.full_like(index, len(index)), jnp.zeros_like(index))
     choice, owners = scan(offer, start, jnp.arange(OFFERS, dtype=jnp.int32))
     owners = jnp.concatenate([jnp.full_like(served[:1], len(index)), *owners])
-    none = Basis(jnp.zeros_like(mean[:1]), identity_like(gram[:1]))
+    none = Basis(jnp.zeros_like(own.origin[:1]), _unit(own.U[:1]))
     return trees.map(lambda a, b: jnp.concatenate([a, b]), own, none), choice, owners
 
 
-def _centred(sums: Packed, spec: Spec) -> tuple[Array, Array, Array]:
-    """The mean of z, its Gram matrix about that, and the weight. No intercept means no mean."""
-    G, anchor = finite(sums.gram()), sums.anchor.T
-    weight, totals, gram = G[:, 0, :1], G[:, 0, 1:], G[:, 1:, 1:]
-    if not spec.intercept:
-        return anchor, gram, weight
-    offset = totals / nonzero(weight)
-    return anchor + offset, finite(gram - totals[..., None] * offset[:, None]), weight
+def _unit(like: Array) -> Array:
+    """The U that changes nothing."""
+    return jnp.broadcast_to(jnp.eye(*like.shape[1:], dtype=like.dtype), like.shape)
 
 
-def _eliminated(gram: Array) -> Array:
+def _eliminated(centred: _Centred) -> Array:
     """The U of `gram = Uᵀ D U`. A column that those before it explain is taken from no other."""
+    gram, p = centred.gram, centred.gram.shape[1]
     index = np.arange(gram.shape[-1], dtype=np.int32)
-    floor = LEAST_PIVOT * np.finfo(gram.dtype).eps * abs(diagonal(gram))
+    floor = LEAST_PIVOT * np.finfo(gram.dtype).eps * centred.squares
 
     def step(state: tuple[Array, Array], k: Array) -> tuple[Array, Array]:
         left, U = state
         row, pivot = left[:, k], left[:, k, k, None]
         counts = (index > k)[None] & (pivot > floor[:, k, None])
         share = only(counts, finite(row / nonzero(pivot)), 0)
-        return left - row[..., None] * share[:, None], U.at[:, k].add(share)  # type: ignore[attr-defined]
+        return left - row[:, :p, None] * share[:, None], U.at[:, k].add(share)  # type: ignore[attr-defined]
 
-    return fold(step, (gram, identity_like(gram)), index[:-1])[1]
+    return fold(step, (gram, _unit(gram)), index[:p])[1]
 
 
-def _gain(basis: Basis, mean: Array, gram: Array, weight: Array) -> Array:
-    """The logarithm of the factor by which `basis` shrinks the product of the columns' squares.
+def _gain(basis: Basis, centred: _Centred) -> Array:
+    """`[problems, k]`: the logarithm of the factor by which `basis` shrinks Π x² · y².
 
     U leaves the determinant as it is, so by Hadamard's inequality the least product belongs to
     orthogonal columns. Each square counts as no less than the rounding of its terms.
     """
-    info, squares = np.finfo(gram.dtype), abs(diagonal(gram))
-    inverse = solve_upper(basis.U, identity_like(gram))
-    terms = vecmat(jnp.sqrt(squares + weight * jnp.square(mean - basis.origin)), abs(inverse))
-    rebased = abs(dot(inverse, matmul(gram, inverse), -2)) + info.eps * jnp.square(terms)
-    return (jnp.log(squares + info.tiny) - jnp.log(rebased + info.tiny)).sum(-1)
+    (mean, gram, squares, weight), p = centred, centred.gram.shape[1]
+    info, is_target = np.finfo(gram.dtype), (jnp.arange(gram.shape[-1]) >= p)[None]
+    # A column of q is x times that of `inverse`, plus any y of its own.
+    inverse = solve_upper(basis.U[..., :p], only(is_target[None], -basis.U, _unit(gram)))
+    lengths = jnp.sqrt(squares + weight * jnp.square(mean - basis.origin))
+    terms = vecmat(lengths[:, :p], abs(inverse)) + only(is_target, lengths, 0)
+    image = matmul(gram[..., :p], inverse) + only(is_target[None], 2 * gram, 0)
+    rebased = abs(dot(inverse, image, -2) + only(is_target, squares, 0))
+    rebased = rebased + info.eps * jnp.square(terms)
+    gains = jnp.log(squares + info.tiny) - jnp.log(rebased + info.tiny)
+    return gains[:, :p].sum(-1, keepdims=True) + gains[:, p:]
 
 
 def _in_bases(rows: Rows, bases: Basis, owner: Array) -> Rows:
     """The q of each row, by substitution, which unlike a product with U⁻¹ is backward stable."""
-    z = jnp.concatenate([rows.X, rows.Y], -1) - bases.origin[owner]
+    z, p = jnp.concatenate([rows.X, rows.Y], -1) - bases.origin[owner], rows.X.shape[-1]
     index = jnp.arange(z.shape[-1], dtype=jnp.int32)
 
     @jax.checkpoint  # Otherwise reverse mode would keep a copy of U for each row.
     def step(z: Array, k: Array) -> Array:
         return z - only((index > k)[None], bases.U[owner, k], 0) * finite(z[:, k, None])
 
-    q = fold(step, z, index[:-1])
-    return rows.replace(X=q[:, :-1], Y=q[:, -1:])
+    q = fold(step, z, index[:p])
+    return rows.replace(X=q[:, :p], Y=q[:, p:])

@@ -116,9 +116,9 @@ def _from_rows(data: tuple[Solved, Dense]) -> Fields:
 def _from_sums(data: tuple[Solved, Packed, Table, Spec]) -> Fields:
     (solved, sums, table, spec), failed = data, _failed(data[0])
     table = table._replace(rows=without_fills(table.rows))
-    design = varying_like(GramDesign.of_sums(*rebased_sums(table, sums, spec), spec))
+    design = varying_like(GramDesign.of_sums(*rebased_sums(table, sums, solved, spec), spec))
     coef = coef_model(lambda _: design, solved.factor, choose(failed, 0, solved.coef), failed)
-    return _models(solved, spec, design, design, coef)
+    return _models(solved, spec, design.without_targets(), design, coef)
 
 
 def _models(solved: Solved, spec: Spec, shared: Design, design: Design, coef: Array) -> Fields:

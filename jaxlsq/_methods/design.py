@@ -6,7 +6,7 @@ from typing import Self
 import numpy as np
 
 from .._kernels import trees
-from .._kernels.arrays import Array, constant, finite, lift, nonzero, only, pad
+from .._kernels.arrays import Array, constant, finite, join, lift, nonzero, only, pad
 from .._kernels.lazy import jnp
 from .._kernels.products import dot, einsum, matvec, vecmat
 from .._sources.dense import Dense
@@ -138,21 +138,30 @@ class Design:
 class GramDesign(Design):
     """A design known only by the Gram matrix of `[1, q]`, a basis for the columns `[1, x, y]`.
 
-    A vector over the rows is held as its combination of that basis, and so are X and y.
+    A vector over the rows is held as its combination of that basis, and so are X and y. Its last
+    entry goes with the q of its own target.
     """
 
-    G: Array  # [..., p + 2, p + 2]
-    logs: Array  # [...]: Σ log w
+    G: Array  # [..., 1, p + 1, p + 1]: of the basis for `[1, x]`
+    border: Array  # [..., k, p + 2]: the last row, which each target has for itself
+    logs: Array  # [..., 1]: Σ log w
 
     @classmethod
     def of_sums(cls, sums: Packed, basis: Basis, spec: Spec) -> "GramDesign":
-        G, columns = finite(sums.gram())[:, None], pad(basis.U, -2, before=1)[:, None]
+        (G, by_target, yy), p = trees.map(finite, sums.gram()), sums.packing.p
+        U, C = basis.U[..., :p], basis.U[..., p:].mT
+        X = pad(U, -2, before=1, after=1)[:, None]
+        y = join([pad(C, -1, before=1), jnp.ones_like(C[..., :1])])
         ridge = None if spec.ridge is None else finite(spec.ridge)[..., None, :]
         shift = None
         if spec.intercept:
-            shift = (basis.origin + vecmat(constant(sums.anchor.T), basis.U))[:, None, :-1]
-        X, y, logs = columns[..., :-1], columns[..., -1], sums.log_weights[:, None]
-        return cls(X, y, None, ridge, shift, G, logs)
+            shift = (basis.origin[:, :p] + vecmat(constant(sums.anchor[:p].T), U))[:, None]
+        border = join([by_target, yy[..., None]])
+        return cls(X, y, None, ridge, shift, G[:, None], border, sums.log_weights[:, None])
+
+    def without_targets(self) -> Self:
+        """For combinations of `[1, x]` alone."""
+        return dataclasses.replace(self, border=jnp.zeros_like(self.border[:, :1]))
 
     def total_weight(self) -> Array:
         return self.G[..., 0, 0]
@@ -161,10 +170,12 @@ class GramDesign(Design):
         return self.logs
 
     def weigh(self, u: Array) -> Array:
-        return matvec(self.G, u)
+        head = matvec(self.G, u[..., :-1]) + self.border[..., :-1] * u[..., -1:]
+        return join([head, dot(self.border, u)[..., None]])
 
     def mean(self, u: Array) -> Array:
-        return self.weigh(u)[..., 0] / nonzero(self.total_weight())
+        total = dot(self.G[..., 0, :], u[..., :-1]) + self.border[..., 0] * u[..., -1]
+        return total / nonzero(self.total_weight())
 
     def centre(self, u: Array) -> Array:
         if self.shift is None:
@@ -173,7 +184,10 @@ class GramDesign(Design):
         return u - jnp.where(lift(is_first, u.ndim), self.mean(u)[..., None], 0)
 
     def column_means(self) -> Array:
-        return vecmat(self.G[..., 0, :], self.X) / nonzero(self.total_weight())[..., None]
+        totals = vecmat(self.G[..., 0, :], self.X[..., :-1, :])
+        return totals / nonzero(self.total_weight())[..., None]
 
     def for_several(self) -> Self:
-        return dataclasses.replace(self, G=self.G[..., None, :, :])
+        return dataclasses.replace(
+            self, G=self.G[..., None, :, :], border=self.border[..., None, :]
+        )

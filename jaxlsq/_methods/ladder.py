@@ -162,7 +162,7 @@ def judged(
     assert sums.nobs is not None
     too_few = spec.too_few(sums.nobs)[..., None]
     if sums.invalid is not None:
-        invalid = (sums.invalid | spec.bad_ridge())[..., None]
+        invalid = sums.invalid | spec.bad_ridge()[..., None]
         status = status_where((too_few, Status.TOO_FEW_ROWS), (invalid, Status.INVALID_DATA))
     elif xp is np and not np.count_nonzero(too_few):
         return solved, bounds, needs

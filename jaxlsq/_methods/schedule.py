@@ -49,7 +49,7 @@ class Schedule(NamedTuple):
         return Traced(Summed(shared.add_up(table), spec, tree, lambda: spans))
 
     def solve(self, table: Rows, spec: Spec, clock: Clock | None, method: Method) -> Solved:
-        """`[rows, 1]`: their answers, by a method that needs only summaries of the rows."""
+        """`[rows, k]`: their answers, by a method that needs only summaries of the rows."""
         if self.plan is None:
             return method.solve(self.runner(table, spec, clock), spec.keep)
         shared, spans = self._in_trace(table, spec, clock)

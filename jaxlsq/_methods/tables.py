@@ -18,6 +18,7 @@ from .._stages.spec import Keep, Spec
 from .bases import Sharing, Table
 from .derivative import with_derivatives_of_sums
 from .solve import Method, without_blank_feature
+from .targets import has_targets_apart
 
 
 def solve_scattered(given: Rows, options: Spec, codes: Array, count: int, method: Method) -> Solved:
@@ -26,18 +27,18 @@ def solve_scattered(given: Rows, options: Spec, codes: Array, count: int, method
     inside = (codes >= 0) & (codes <= min(count - 1, jnp.iinfo(codes.dtype).max))
     codes = jnp.where(inside, codes.astype(jnp.int32), count)
 
-    def of_target(y: Array) -> Solved:
-        rows = table.replace(Y=y[:, None])
+    def of_targets(Y: Array) -> Solved:
         spans = functools.partial(sorted_runs, codes, count)
         add_up = functools.partial(group_sums, groups=count)
         add_up = jax.tree_util.Partial(add_up, spec=spec, codes=codes)
-        summed = Table(rows, add_up, Sharing.of_groups(codes, count))
+        summed = Table(table.replace(Y=Y), add_up, Sharing.of_groups(codes, count))
         return solve_sums(summed, spec, None, spans, method)
 
-    if table.Y.shape[1] == 1:
-        solved = of_target(table.Y[:, 0])
+    if table.Y.shape[1] == 0 or has_targets_apart(table):
+        solved = lax.map(of_targets, table.Y.T[..., None])
+        solved = trees.map(lambda a: a[:, :, 0].swapaxes(0, 1), solved)
     else:
-        solved = trees.map(lambda a: a[:, :, 0].swapaxes(0, 1), lax.map(of_target, table.Y.T))
+        solved = of_targets(table.Y)
     solved = solved._replace(ridge=None if options.ridge is None else options.ridge[:, None])
     return as_given(solved, given)
 

@@ -9,9 +9,14 @@ from .._kernels import sizes, trees
 from .._kernels.arrays import Array, namespace, pad
 from .._runners.runner import Runner, Step, Work
 from .._sources.dense import Dense
-from .._stages.rows import Drop
+from .._stages.rows import Drop, Rows
 
 T = TypeVar("T")
+
+
+def has_targets_apart(rows: Rows) -> bool:
+    """Whether each of several targets has its own rows, and so its own design."""
+    return rows.drop is Drop.ANY and rows.Y.shape[-1] > 1
 
 
 def each_design_once(solve: Callable[[Dense], T], source: Dense) -> T:
@@ -22,7 +27,7 @@ def each_design_once(solve: Callable[[Dense], T], source: Dense) -> T:
     """
     batch, designs, (n, k) = source.batch, source.design_batch, source.rows.Y.shape[-2:]
     axes = len(batch)
-    if source.rows.drop is Drop.ANY and k > 1:  # Each target has its own rows, and so its design.
+    if has_targets_apart(source.rows):
         return without_targets(each_design_once(solve, source.targets_apart()), axes + 1)
     if designs == batch:
         return solve(source)
@@ -75,7 +80,9 @@ def _redo_blocks(step: Step[T], work: Work, run: Runner, flags: Array, state: T)
     return _joined(state, source, flags.argmax(-1))
 
 
-def _fits_one_block(source: Dense) -> bool:
+def _fits_one_block(source: object) -> bool:
+    if not isinstance(source, Dense):  # A triangle has few rows, however many its targets.
+        return True
     return source.targets <= sizes.TARGET_BLOCK or source.targets <= source.features
 
 

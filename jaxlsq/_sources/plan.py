@@ -111,13 +111,12 @@ def plan(
 
 
 def anchored_steps(plan: Plan, table: Rows) -> Steps:
-    """The steps, with each block anchored at a sound row that counts.
+    """The steps, with each block anchored at a row that counts, and is sound in X.
 
     That is the block's first row, which all its windows hold. If that is a gap, it is the nearest
     good row before it in the same window, or else the next one after it.
     """
-    xp, good = namespace(table.X), table.is_sound(with_targets=True)
-    good = good if table.weights is None else good & (table.weights > 0)
+    xp, good = namespace(table.X), table.is_sound(with_targets=False) & table.counts()
     rank = good.cumsum(dtype=np.int32)
     before, after = places_in(rank, xp.stack([rank[plan.heads], rank[plan.heads] + 1]))
     inside = (rank[plan.heads] > 0) & (before >= plan.oldest)

@@ -18,7 +18,7 @@ from .._kernels import sizes, trees
 from .._kernels.arrays import Array, constant, finite, namespace, nonzero, only
 from .._kernels.loops import fold, scan
 from .._runners.passes import map_stacked
-from .._stages.packed import Packed, Terms, columns, count, fade, gather, multiply
+from .._stages.packed import Packed, Packing, Terms, columns, gather
 from .._stages.rows import Rows
 from .._stages.spec import Spec
 from .clock import Clock
@@ -165,7 +165,7 @@ def _accumulate(
     `moving`, lanes of one block share theirs.
     """
     State = tuple[Packed, Array]
-    xp = namespace(sums.totals)
+    xp, fade = namespace(sums.totals), sums.packing.fade
     lane = xp.arange(len(whole), dtype=np.int32)
 
     def double(state: State, distance: Array) -> State:
@@ -173,28 +173,29 @@ def _accumulate(
         far, far_whole = trees.map(lambda a: xp.roll(a, distance, -1), state)
         decay = None if ends is None else ends[0].decay(xp.roll(ends[1], distance), ends[1])
         reached = whole & (lane >= distance)
-        far = far._replace(totals=xp.where(reached[None], fade(far.totals, decay), 0))
-        own = far.plus(own) if moving else own._replace(totals=far.totals + own.totals)
+        far = far.with_totals(xp.where(reached[None], fade(far.totals, decay), 0))
+        own = far.plus(own) if moving else own.with_totals(far.totals + own.totals)
         return own, reached & far_whole
 
     distances = 1 << np.arange(rounds, dtype=np.int32)
     sums, _ = fold(double, (sums, whole), distances, is_light=True)
     # The first step of all is a head, so what rolls round to the first lane is never used.
     handed = trees.map(lambda a: xp.roll(a, 1, -1), sums)
-    return handed._replace(totals=xp.where((lane > 0)[None], handed.totals, 0))
+    return handed.with_totals(xp.where((lane > 0)[None], handed.totals, 0))
 
 
 def window_sums(lanes: Lanes, spec: Spec) -> Packed:
     """The sums `[count, lane, lanes]` of the window at each step of one scan."""
     xp, head, decay, handed = namespace(lanes.head), lanes.head, lanes.decay, lanes.handed
     early, late = _before_head(head.T).T, _from_last_head(head.T).T
-    p, dtype = lanes.enter.X.shape[-1], lanes.enter.dtype
+    packing, dtype = Packing.of(lanes.enter), lanes.enter.dtype
+    multiply, fade = packing.multiply, packing.fade
     if lanes.anchor is None:
-        anchor = xp.zeros((p + 1, *head.shape), dtype)
+        anchor = xp.zeros((packing.p + packing.k, *head.shape), dtype)
     else:
         anchor = finite(constant(columns(lanes.anchor)))
-    nothing = xp.zeros((count(p), head.shape[-1]), dtype)
-    prefix, suffix = handed or Handover(Packed(nothing, anchor[:, 0]), nothing)
+    nothing = xp.zeros((packing.count, head.shape[-1]), dtype)
+    prefix, suffix = handed or Handover(Packed(nothing, anchor[:, 0], packing), nothing)
     if spec.intercept and lanes.leave is None:
         # A window that never ends would leave its first row far behind, so it follows its mean.
         follows = early & (prefix.weight > 0)[None]
@@ -224,14 +225,14 @@ def window_sums(lanes: Lanes, spec: Spec) -> Packed:
     before, after = prefix.totals, suffix
     if handed is None:  # What the lanes hand on is what their scans ended with.
         whole, rounds = early[-1], (head.shape[-1] // sizes.BLOCKS_IN_SCAN + 1).bit_length()
-        before = _accumulate(Packed(entered, prefix.anchor), whole, rounds).totals
-        after = _accumulate(Packed(left[:, ::-1], prefix.anchor), whole[::-1], rounds).totals
+        before = _accumulate(prefix.with_totals(entered), whole, rounds).totals
+        after = _accumulate(prefix.with_totals(left[:, ::-1]), whole[::-1], rounds).totals
         after = after[:, ::-1]
     windows = windows.swapaxes(0, 1)
     windows = windows + xp.where(early[None], fade(before[:, None], decay and decay.lane), 0)
     if after is not None:
         windows = windows + xp.where(late[None], fade(after[:, None], decay and decay.block), 0)
-    return Packed(windows, anchor)
+    return Packed(windows, anchor, packing)
 
 
 def flattened(sums: Packed) -> Packed:

@@ -10,7 +10,7 @@ from .._kernels.loops import varying_like
 from .._kernels.platforms import device_tuning
 from .._kernels.reductions import count_codes
 from .._stages import packed
-from .._stages.packed import Packed, Terms
+from .._stages.packed import Packed, Packing, Terms
 from .._stages.rows import Rows
 from .._stages.spec import Spec
 
@@ -21,17 +21,17 @@ def group_sums(table: Rows, spec: Spec, codes: Array, groups: int) -> Packed:
     def terms_at(index: Array) -> Terms:
         return Terms.of(packed.gather(table, index), likelihood=spec.likelihood)
 
-    n, p = table.X.shape
+    n, packing = len(table.X), Packing.of(table)
     index = jnp.arange(n, dtype=jnp.int32)
     good = jnp.where(terms_at(index).w > 0, index, -1)
     last = jnp.full(groups, -1, jnp.int32).at[codes].max(good, mode="drop")
     anchor = lax.stop_gradient(jnp.where(((last >= 0) & spec.intercept)[None], terms_at(last).z, 0))
 
     def products(index: Array) -> Array:
-        return packed.multiply(terms_at(index).factors(anchor[:, codes[index]])).T
+        return packing.multiply(terms_at(index).factors(anchor[:, codes[index]])).T
 
-    blank = varying_like(jnp.zeros(packed.count(p), table.dtype), table, codes)
-    return Packed(_add_up(products, codes, groups, n, blank).T, anchor)
+    blank = varying_like(jnp.zeros(packing.count, table.dtype), table, codes)
+    return Packed(_add_up(products, codes, groups, n, blank).T, anchor, packing)
 
 
 def _add_up(

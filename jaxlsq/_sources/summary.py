@@ -13,7 +13,7 @@ from .._stages.spec import Spec
 
 @dataclasses.dataclass(frozen=True)
 class Summarised:
-    """A source with one target for each problem. It is small, and so always one tile."""
+    """A source that is small, and so always one tile."""
 
     triangles: triangles.Triangle
     spec: Spec
@@ -21,7 +21,6 @@ class Summarised:
     has_moments: ClassVar[bool] = False
     rereads: ClassVar[bool] = False
     is_wide: ClassVar[bool] = False
-    targets: ClassVar[int] = 1
 
     @property
     def batch(self) -> tuple[int, ...]:

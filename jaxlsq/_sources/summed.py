@@ -25,7 +25,7 @@ Spans = tuple[Array | None, Array, Array]
 
 @dataclasses.dataclass(frozen=True)
 class Summed:
-    """A source with the moments of one target. What those cannot solve comes from the tree."""
+    """A source with moments. What those cannot solve comes from the tree."""
 
     sums: Packed
     spec: Spec  # with one axis, of the runs
@@ -35,7 +35,6 @@ class Summed:
     has_moments: ClassVar[bool] = True
     rereads: ClassVar[bool] = False
     is_wide: ClassVar[bool] = False
-    targets: ClassVar[int] = 1
     summing: ClassVar[Summing] = Summing(max(sizes.SCATTER_ROWS, sizes.CPU.lane, sizes.GPU.lane))
 
     @property

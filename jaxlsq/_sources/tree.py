@@ -25,7 +25,7 @@ from .clock import Clock
 
 
 class Tree(NamedTuple):
-    """A table of rows, with one target and no batch, and the triangles of some of its blocks."""
+    """A table of rows, with no batch, and the triangles of some of its blocks."""
 
     table: Rows
     order: Array | None  # the row of the table at each position, unless that is the position
@@ -37,14 +37,15 @@ class Tree(NamedTuple):
     def blank(cls, table: Rows, order: Array | None, clock: Clock | None) -> "Tree":
         """The tree in which no node has been factored."""
         xp, (n, p), dtype = namespace(table.X), table.X.shape, table.dtype
+        k = table.Y.shape[-1]
         levels = ((n - 1) // sizes.TREE_LEAF).bit_length()
         heights = [xp.full(1 << depth, levels - depth, np.int32) for depth in range(levels + 1)]
         size = 2 << levels
         nodes = Triangle(
-            xp.zeros((size, p + 2, p + 2), dtype),
-            xp.zeros((size, p + 1), dtype),
+            xp.zeros((size, p + 2, 1 + p + k), dtype),
+            xp.zeros((size, p + k), dtype),
             xp.zeros(size, np.int32),
-            xp.zeros(size, bool),
+            xp.zeros((size, k), bool),
             xp.zeros(size, dtype),
         )
         return cls(table, order, clock, nodes, xp.concatenate([heights[0], *heights]))
@@ -104,13 +105,14 @@ class Tree(NamedTuple):
         xp = namespace(position)
         index = position if self.order is None else packed.take(self.order, position)
         rows = packed.gather(self.table, xp.where(position >= 0, index, -1))
-        z, w, (counts, bad, logs) = packed.Terms.of(rows, likelihood=True)
+        z, w, tallies = packed.Terms.of(rows, likelihood=True)
         root = xp.sqrt(w)
         root = (
             root if self.clock is None else root * self.clock.power(0.5).decay(position, now[None])
         )
         T = pad(root[..., None, None], -1, after=len(z))
-        return Triangle(T, xp.moveaxis(visible(z), 0, -1), counts.astype(np.int32), bad > 0, logs)
+        anchor, invalid = (xp.moveaxis(a, 0, -1) for a in (visible(z), tallies[2:] > 0))
+        return Triangle(T, anchor, tallies[0].astype(np.int32), invalid, tallies[1])
 
     def _nodes(self, node: Array, now: Array) -> Triangle:
         parts = trees.map(lambda a: a[node], self.nodes)

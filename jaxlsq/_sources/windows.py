@@ -17,9 +17,8 @@ from .._runners.buffers import Buffers
 from .._runners.passes import map_stacked
 from .._runners.picking import pick
 from .._runners.runner import Piece, Span, Work
-from .._stages import packed
 from .._stages.error import Summing
-from .._stages.packed import Packed
+from .._stages.packed import Packed, Packing
 from .._stages.rows import Origin, Rows
 from .._stages.spec import Spec
 from .clock import Clock
@@ -33,7 +32,7 @@ from .tree import Tree
 
 def plan_scans(
     start: np.ndarray,
-    p: int,
+    packing: Packing,
     dtype: np.dtype,
     tuning: sizes.Tuning,
     *,
@@ -42,7 +41,7 @@ def plan_scans(
     group: int = 1,
 ) -> Plan:
     """For scans of `width` times the usual lanes, whose number is a multiple of `group`."""
-    most = width * tuning.scan_bytes // (packed.count(p) * tuning.lane * dtype.itemsize)
+    most = width * tuning.scan_bytes // (packing.count * tuning.lane * dtype.itemsize)
 
     def shape_for(count: int) -> tuple[int, int]:
         lanes = max(power_of_two(min(most + 1, count)), sizes.MIN_LANES)
@@ -104,7 +103,7 @@ class Scans:
 class Windows:
     """A source for the host. The window that ends at position i holds those from `start[i]` on."""
 
-    table: Rows  # one row for each position, with one target and contiguous arrays
+    table: Rows  # one row for each position, with contiguous arrays
     spec: Spec  # with one axis, of the problems
     start: np.ndarray
     order: np.ndarray | None  # the problem at each position, unless that is the position
@@ -114,7 +113,6 @@ class Windows:
     rereads: ClassVar[bool] = False
     is_wide: ClassVar[bool] = False
     in_place: ClassVar[bool] = False
-    targets: ClassVar[int] = 1
 
     @property
     def batch(self) -> tuple[int, ...]:
@@ -132,7 +130,7 @@ class Windows:
         return self.table.X.shape[-1]
 
     def saving(self) -> float:
-        each = packed.count(self.table.X.shape[-1]) * self.table.dtype.itemsize
+        each = Packing.of(self.table).count * self.table.dtype.itemsize
         return len(self.start) * each * sizes.WINDOW_WEIGHT
 
     def is_one_tile(self, work: Work) -> bool:
@@ -149,7 +147,7 @@ class Windows:
         group = scans if compiles else 1
         found = plan_scans(
             self.start,
-            self.features,
+            Packing.of(table),
             table.dtype,
             sizes.CPU,
             decays=clock is not None,

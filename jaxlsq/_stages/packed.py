@@ -5,21 +5,20 @@ the sums at once. The sums are linear in the weights and anchors have no derivat
 differentiates them exactly.
 """
 
+import dataclasses
 import functools
 from typing import NamedTuple, cast
 
 import numpy as np
 
-from .._kernels import blocks
+from .._kernels import blocks, trees
 from .._kernels.arrays import Array, constant, is_jax, namespace, nonzero, only
 from .._kernels.gram import Moments
 from .._kernels.lazy import JaxArray
 from .._kernels.products import matmul
+from .._kernels.trees import static
 from .rows import Origin, Rows
 from .spec import Spec
-
-# After the products come three sums that take no weight: rows, bad rows, and Σ log w.
-TALLIES = 3
 
 
 def take(a: Array, index: Array) -> Array:
@@ -31,7 +30,7 @@ def take(a: Array, index: Array) -> Array:
 
 
 def gather(table: Rows, index: Array) -> Rows:
-    """The rows of a table with one target and no batch. A negative index gives a weight of 0."""
+    """The rows of a table with no batch. A negative index gives a weight of 0."""
     X, Y = (take(a, index).astype(table.dtype, copy=False) for a in (table.X, table.Y))
     present = index >= 0
     weights = present if table.weights is None else only(present, take(table.weights, index), 0)
@@ -39,102 +38,131 @@ def gather(table: Rows, index: Array) -> Rows:
 
 
 def columns(rows: Rows) -> Array:
-    """`[p + 1, ...]`: x and then y, as they stand."""
+    """`[p + k, ...]`: x and then y, as they stand."""
     xp = namespace(rows.X)
+    parts = [xp.moveaxis(a, -1, 0) for a in (rows.X, rows.Y)]
     if xp is np:  # `concatenate` would keep the columns interleaved in memory.
-        return np.array([*np.moveaxis(np.asarray(rows.X), -1, 0), rows.Y[..., 0]])
-    return xp.concatenate([xp.moveaxis(a, -1, 0) for a in (rows.X, rows.Y)])
+        return np.array([*parts[0], *parts[1]])
+    return xp.concatenate(parts)
+
+
+class Packing:
+    """The order of the sums of a problem with p features and k targets.
+
+    First come the products of `[1, x]` with `[1, x, y]`, row by row, and the square of each y.
+    Then come the tallies, which take no weight: rows, Σ log w, and each target's bad rows.
+    """
+
+    def __init__(self, p: int, k: int) -> None:
+        self.p, self.k, side = p, k, 1 + p + k
+        i, j = np.triu_indices(p + 1, m=side)
+        targets = np.arange(p + 1, side)
+        # The two columns of each product.
+        self.i, self.j = (np.append(index, targets).astype(np.int32) for index in (i, j))
+        self.products = len(self.i)
+        self.count = self.products + 2 + k
+        # `[1 + p, 1 + p + k]`: where the product of two columns lies.
+        self.position = np.empty((p + 1, side), np.int32)
+        self.position[i, j] = np.arange(len(i))
+        self.position[j[j <= p], i[j <= p]] = np.flatnonzero(j <= p)
+        # The two `Terms.factors` behind each sum. A tally is paired with the first, which is 1.
+        tallies = 2 * side + np.arange(2 + k, dtype=np.int32)
+        self.left, self.right = np.append(side + self.i, tallies), np.pad(self.j, (0, 2 + k))
+
+    @staticmethod
+    def of(rows: Rows) -> "Packing":
+        return packing(rows.X.shape[-1], rows.Y.shape[-1])
+
+    def multiply(self, factors: Array) -> Array:
+        """`[count, ...]`: what each row adds to the sums, from its `Terms.factors`."""
+        return factors[self.left] * factors[self.right]
+
+    def fade(self, totals: Array, decay: Array | None) -> Array:
+        """The sums after every weight has been multiplied by `decay`."""
+        if decay is None:
+            return totals
+        weighted = (np.arange(self.count) < self.products).reshape(-1, *[1] * (totals.ndim - 1))
+        return totals * namespace(totals).where(weighted, decay[None], 1)
+
+
+# There is one object for each shape, so that compiled code recognises it.
+packing = functools.cache(Packing)
 
 
 class Terms(NamedTuple):
-    """What rows bring to the sums. All are finite: those that are dropped or bad weigh 0."""
+    """What rows bring to the sums. All are finite.
 
-    z: Array  # [p + 1, ...]: x, then y
+    A row weighs 0 if it is dropped, or if its x or weight is bad. A bad y is only replaced by 0,
+    and its tally then fails that one target.
+    """
+
+    z: Array  # [p + k, ...]: x, then y
     w: Array  # [...]
-    tallies: Array  # [TALLIES, ...]
+    tallies: Array  # [2 + k, ...]
 
     @classmethod
     def of(cls, rows: Rows, *, likelihood: bool) -> "Terms":
-        given, sound = rows.row_weights(), rows.is_sound(with_targets=True)
+        given, z, p = rows.row_weights(), columns(rows), rows.X.shape[-1]
         assert given is not None
-        xp, w, counts = namespace(given), only(sound, given, 0), given != 0
+        xp, counts = namespace(given), given != 0
+        has_y = xp.isfinite(z[p:])
+        # A sound row of weight 0 stays in, for the one-sided derivative in that weight.
+        sound = rows.is_sound(with_targets=False) & (counts | has_y.all(0))
+        w, usable = only(sound, given, 0), sound[None] & has_y
         logs = xp.log(nonzero(w)) if likelihood else xp.zeros_like(w)
-        tallies = xp.stack([counts.astype(w.dtype), (counts & ~sound).astype(w.dtype), logs])
-        return cls(only(sound[None], columns(rows), 0), w, tallies)
+        tallies = [a.astype(w.dtype) for a in (counts[None], logs[None], counts[None] & ~usable)]
+        return cls(only(sound[None] & xp.isfinite(z), z, 0), w, xp.concatenate(tallies))
 
     def _about(self, anchor: Array) -> Array:
         xp = namespace(self.w)
         return xp.concatenate([xp.ones_like(self.w[None]), self.z - anchor])
 
     def factors(self, anchor: Array) -> Array:
-        """The few arrays from which `multiply` makes what each row adds to the sums."""
+        """The few arrays from which `Packing.multiply` makes what each row adds to the sums."""
         about = self._about(anchor)
         return namespace(about).concatenate([about, self.w[None] * about, self.tallies])
 
     def sum(self, anchor: Array) -> "Packed":
         """The sums along the last axis of rows `[problems, rows]`."""
-        about = self._about(anchor[..., None]).swapaxes(0, 1)
-        G, (i, j, _) = matmul(self.w[:, None] * about, about.mT), _pairs(about.shape[1])
-        return Packed(namespace(G).concatenate([G[:, i, j].T, self.tallies.sum(-1)]), anchor)
+        k = len(self.tallies) - 2
+        order, about = packing(len(self.z) - k, k), self._about(anchor[..., None])
+        weighted = self.w[None] * about
+        G = matmul(weighted[:-k].swapaxes(0, 1), about.swapaxes(0, 1).mT)
+        squares = (weighted[-k:] * about[-k:]).sum(-1)
+        totals = [G[:, order.i[:-k], order.j[:-k]].T, squares, self.tallies.sum(-1)]
+        return Packed(namespace(G).concatenate(totals), anchor, order)
 
 
-@functools.cache
-def _pairs(side: int) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
-    """The row and column of each packed product of `[1, x, y]`, and the inverse of that map."""
-    i, j = (index.astype(np.int32) for index in np.triu_indices(side))
-    position = np.empty((side, side), np.int32)
-    position[i, j] = position[j, i] = np.arange(len(i))
-    return i, j, position
-
-
-def count(p: int) -> int:
-    """How many sums a problem with p features has."""
-    return len(_pairs(p + 2)[0]) + TALLIES
-
-
-def multiply(factors: Array) -> Array:
-    """`[count, ...]`: what each row adds to the sums, from its `Terms.factors`."""
-    left, right = _factor_pairs((len(factors) - TALLIES) // 2)
-    return factors[left] * factors[right]
-
-
-@functools.cache
-def _factor_pairs(side: int) -> tuple[np.ndarray, np.ndarray]:
-    """The two `Terms.factors` behind each sum. A tally is paired with the first, which is 1."""
-    i, j, _ = _pairs(side)
-    tallies = 2 * side + np.arange(TALLIES, dtype=np.int32)
-    return np.append(side + i, tallies), np.pad(j, (0, TALLIES))
-
-
-def fade(totals: Array, decay: Array | None) -> Array:
-    """The sums after every weight has been multiplied by `decay`."""
-    if decay is None:
-        return totals
-    weighted = np.arange(len(totals)) < len(totals) - TALLIES
-    weighted = weighted.reshape(-1, *[1] * (totals.ndim - 1))
-    return totals * namespace(totals).where(weighted, decay[None], 1)
-
-
-class Packed(NamedTuple):
-    """The packed products of `√w [1, [x y] − anchor]` summed over rows, then the tallies."""
+@trees.register
+@dataclasses.dataclass(frozen=True)
+class Packed:
+    """The products of `√w [1, [x y] − anchor]` summed over rows, and the tallies."""
 
     totals: Array  # [count, ...]
-    anchor: Array  # [p + 1, ...]; zero if there is no intercept
+    anchor: Array  # [p + k, ...]; zero if there is no intercept
+    packing: Packing = static()  # noqa: RUF009
+
+    def with_totals(self, totals: Array) -> "Packed":
+        return Packed(totals, self.anchor, self.packing)
 
     @property
     def weight(self) -> Array:
         return self.totals[0]
 
     @property
+    def nobs(self) -> Array:
+        return self.totals[self.packing.products]
+
+    @property
     def log_weights(self) -> Array:
-        return self.totals[-1]
+        return self.totals[self.packing.products + 1]
 
     def about(self, anchor: Array) -> "Packed":
         """The same rows about another anchor. Moving away from the mean cancels nothing."""
-        xp, M = namespace(anchor), self.totals
-        i, j = (np.pad(index, (0, TALLIES)) for index in _pairs(len(anchor) + 1)[:2])
+        xp, M, order = namespace(anchor), self.totals, self.packing
+        i, j = (np.pad(index, (0, order.count - order.products)) for index in (order.i, order.j))
         step = xp.concatenate([xp.zeros_like(anchor[:1]), self.anchor - anchor])
-        return Packed(M + step[i] * (M[j] + M[:1] * step[j]) + M[i] * step[j], anchor)
+        return Packed(M + step[i] * (M[j] + M[:1] * step[j]) + M[i] * step[j], anchor, order)
 
     def plus(self, other: "Packed") -> "Packed":
         """The rows of both, about their joint mean."""
@@ -142,36 +170,44 @@ class Packed(NamedTuple):
         gap = other.anchor - self.anchor
         mean = only(share < 0.5, self.anchor + share * gap, other.anchor - (1 - share) * gap)
         mean = constant(mean)
-        return Packed(self.about(mean).totals + other.about(mean).totals, mean)
+        return Packed(self.about(mean).totals + other.about(mean).totals, mean, self.packing)
 
-    def gram(self) -> Array:
-        """`[..., p + 2, p + 2]`: the Gram matrix of `[1, x, y]`."""
-        return namespace(self.totals).moveaxis(self.totals, 0, -1)[
-            ..., _pairs(len(self.anchor) + 1)[2]
-        ]
+    def _for_targets(self, first: int) -> Array:
+        """`[..., k]`: the sums from the `first` on."""
+        return _sums_last(self.totals[first : first + self.packing.k])
+
+    def gram(self) -> tuple[Array, Array, Array]:
+        """The products of `[1, x]` with itself, those `[..., k, 1 + p]` with y, and each y²."""
+        M, order = _sums_last(self.totals), self.packing
+        design, targets = order.position[:, : -order.k], order.position[:, -order.k :].T
+        return M[..., design], M[..., targets], self._for_targets(order.products - order.k)
 
     def moments(self, spec: Spec) -> tuple[Moments, Origin | None]:
-        """The sums of the problems' one target, and the point that they are taken about."""
-        M, y = self.totals, len(self.anchor)
-        position, features = _pairs(y + 1)[2], range(1, y)
-        if blocks.count_for(y - 1, M.shape[1:]) > 1:
+        """The sums, and the point that they are taken about."""
+        M, order, p = self.totals, self.packing, self.packing.p
+        position, features = order.position, range(1, p + 1)
+        if blocks.count_for(p, M.shape[1:]) > 1:
             pairs = ((i, j) for j in features for i in range(1, j + 1))
             xx = {(i - 1, j - 1): M[position[i, j], ..., None, None] for i, j in pairs}
-            xy = [M[position[j, y], ..., None, None] for j in features]
+            xy = [self._for_targets(position.item(j, p + 1))[..., None] for j in features]
             x = [M[j, ..., None] for j in features]
         else:
-            G = self.gram()
-            xx, xy, x = {(0, 0): G[..., 1:y, 1:y]}, [G[..., y:, 1:y]], [G[..., 0, 1:y]]
+            G, by_target, _ = self.gram()
+            xx, xy, x = {(0, 0): G[..., 1:, 1:]}, [by_target[..., 1:]], [G[..., 0, 1:]]
         sums = Moments(
             xx,
             xy,
-            M[position[y, y], ..., None],
-            nobs=M[-TALLIES].astype(np.int32),
+            self._for_targets(order.products - order.k),
+            nobs=self.nobs.astype(np.int32),
             log_weights=self.log_weights if spec.likelihood else None,
-            invalid=M[1 - TALLIES] > 0,
+            invalid=self._for_targets(order.count - order.k) > 0,
         )
         if not spec.intercept:
             return sums, None
-        anchor = namespace(M).moveaxis(self.anchor, 0, -1)
-        origin = Origin(anchor[..., :-1], anchor[..., -1:])
-        return sums._replace(x=x, y=M[y, ..., None], weight=M[0]), origin
+        anchor = _sums_last(self.anchor)
+        origin = Origin(anchor[..., :p], anchor[..., p:])
+        return sums._replace(x=x, y=self._for_targets(p + 1), weight=M[0]), origin
+
+
+def _sums_last(a: Array) -> Array:
+    return a.T if a.ndim == 2 else namespace(a).moveaxis(a, 0, -1)

@@ -18,17 +18,22 @@ from .spec import Spec
 
 
 class Triangle(NamedTuple):
-    """`TᵀT` is the Gram matrix of `√w [1, [X y] − anchor]`, for one target y.
+    """For each target y, `TᵀT` holds the Gram matrix of `√w [1, [X y] − anchor]`.
 
     So `T[0, 0]²` is the total weight, the rest of row 0 holds the means relative to the anchor, and
-    the other rows factor the centred columns. No rounded mean is ever stored.
+    the other rows factor the centred columns. The last holds the length of each target's residual.
+    No rounded mean is ever stored.
     """
 
-    T: Array  # [..., p + 2, p + 2], upper
-    anchor: Array  # [..., p + 1]: near the means, and equal to a constant column
+    T: Array  # [..., p + 2, 1 + p + k], upper
+    anchor: Array  # [..., p + k]: near the means, and equal to a constant column
     nobs: Array  # [...]
-    invalid: Array  # [...]
+    invalid: Array  # [..., k], or [...] for one target
     log_weights: Array  # [...]: Σ log w over the rows that count
+
+    @property
+    def targets(self) -> int:
+        return self.invalid.shape[-1] if self.invalid.ndim > self.nobs.ndim else 1
 
 
 def merge(parts: Triangle) -> Triangle:
@@ -44,9 +49,22 @@ def merge(parts: Triangle) -> Triangle:
     anchor = base + (share * means).sum(0) / nonzero(share.sum(0))
 
     moved = T[..., 1:] + T[..., :1] * (anchors - anchor[None])[..., None, :]
-    T = merge_triangles(join([T[..., :1], moved]))
-    nobs, T = parts.nobs.sum(0, dtype=parts.nobs.dtype), _with_rows(T, T.shape[-1])
+    T = _merged(join([T[..., :1], moved]), parts.targets)
+    nobs = parts.nobs.sum(0, dtype=parts.nobs.dtype)
     return Triangle(T, anchor, nobs, parts.invalid.any(0), parts.log_weights.sum(0))
+
+
+def _merged(parts: Array, targets: int) -> Array:
+    """`merge_triangles`, with one row for the residuals of all the targets."""
+    side = parts.shape[-1] - targets
+    if targets == 1:
+        return _with_rows(merge_triangles(parts), side + 1)
+    # A target that overflowed in QR would spoil those after it.
+    peak = nonzero(abs(parts[..., side:]).max((0, -2), keepdims=True))
+    T = merge_triangles(join([parts[..., :side], finite(parts[..., side:] / peak)]))
+    T = _with_rows(T, side + 1)
+    Y = join([T[..., :side, side:], norm(T[..., side:, side:], -2)[..., None, :]], -2, core=2)
+    return join([T[..., : side + 1, :side], Y * peak[0]])
 
 
 def _with_rows(T: Array, count: int) -> Array:
@@ -104,19 +122,21 @@ def of_scaled(T: Array, scaling: Scaling) -> Triangle:
 
 
 def scaled(summary: Triangle, spec: Spec) -> tuple[Array, Scaling]:
-    """What `qr.solve_triangle` takes, for the one target of each summary."""
+    """What `qr.solve_triangle` takes."""
     xp, T, anchor = namespace(summary.T), finite(summary.T), finite(summary.anchor)
     w = exponent(abs(T[..., 0, 0]))
     T = times_power_of_two(T, -w[..., None, None])
     size = xp.maximum(abs(T[..., 1:]).max(-2), abs(anchor))
-    logs, invalid = summary.log_weights if spec.likelihood else None, summary.invalid[..., None]
+    logs, k = summary.log_weights if spec.likelihood else None, summary.targets
+    invalid = summary.invalid.reshape(*summary.nobs.shape, k)
     scaling = Scaling.of(
-        Origin(size[..., :-1], size[..., -1:]), w, invalid, summary.nobs, logs, spec
+        Origin(size[..., :-k], size[..., -k:]), w, invalid, summary.nobs, logs, spec
     )
     # Triangles are merged in the user's units, so near either end of the range they lose digits.
     info = np.finfo(T.dtype)
-    is_lost = ((size > 0) & (size < info.tiny / info.eps)).any(-1)
-    is_lost = (is_lost | ~xp.isfinite(summary.T).all((-2, -1)))[..., None]
+    is_lost, overflows = (size > 0) & (size < info.tiny / info.eps), ~xp.isfinite(summary.T).all(-2)
+    is_lost = is_lost | overflows[..., 1:] | overflows[..., :1]
+    is_lost = is_lost[..., -k:] | is_lost[..., :-k].any(-1, keepdims=True)
     status = xp.maximum(scaling.status, status_where((is_lost, Status.ILL_CONDITIONED)))
     scaling, power = scaling._replace(status=status), join([scaling.x, scaling.y])
 
@@ -124,5 +144,5 @@ def scaled(summary: Triangle, spec: Spec) -> tuple[Array, Scaling]:
     anchor = times_power_of_two(anchor, -power)
     if not spec.intercept:
         return triangle(columns + ones * anchor[..., None, :]), scaling
-    origin = Origin(anchor[..., :-1], anchor[..., -1:])
+    origin = Origin(anchor[..., :-k], anchor[..., -k:])
     return join([ones, columns]), scaling._replace(origin=origin)

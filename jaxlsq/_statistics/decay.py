@@ -77,7 +77,7 @@ def classical_spread(
     def by_qr(tile: Runner, own: Solved) -> Array:
         return tile.call(_of_triangle, own)
 
-    flags, change = (solved.rung == 3)[:, 0], variation(finite(rough))
+    flags, change = (solved.rung == 3).any(-1), variation(finite(rough))
     meat = run.where(flags, by_qr, constant(rough), constant(design), work=THIRD_RUNG)
     return Spread(inference.sigma(solved), meat + change, None)
 
@@ -94,7 +94,8 @@ def _of_moments(source: HasMoments, solved: Solved) -> Array:
 
 def _of_triangle(source: Summarised, solved: Solved) -> Array:
     T, anchor = finite(source.triangles.T), finite(source.triangles.anchor)
-    A = matmul(T[..., None, :, :-1], _whitening(solved, anchor[..., :-1]))
+    p = solved.coef.shape[-1]
+    A = matmul(T[..., None, :, : p + 1], _whitening(solved, anchor[..., :p]))
     return cross(A, A)
 
 
@@ -126,5 +127,5 @@ def sandwich_spread(runs: Runs, solved: Solved, kind: Sandwich) -> Spread:
         return sandwich.spread_of(tile, own, kind)
 
     spread, unseen = Host(runs._replace(start=first)).map(of_recent, solved, work=sandwich.WORK)
-    flags = (first > runs.start) & ((unseen > tolerance) & ~solved.failed)[:, 0]
+    flags = (first > runs.start) & ((unseen > tolerance) & ~solved.failed).any(-1)
     return Host(runs).where(flags, of_all, trees.map(np.array, spread), solved, work=sandwich.WORK)
