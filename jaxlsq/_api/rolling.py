@@ -27,7 +27,7 @@ from .._kernels.arrays import Array, namespace
 from .._kernels.platforms import device_tuning
 from .._methods.schedule import Schedule
 from .._methods.solve import Method, solve
-from .._methods.tables import as_given, with_features
+from .._methods.tables import as_given, map_tables, tables_in_tile, with_features
 from .._methods.targets import each_design_once, has_targets_apart
 from .._results.aligned import RollingFit
 from .._results.warning import warn_unless_ok
@@ -118,17 +118,17 @@ def fit_rolling(
         call, min_obs=_read_min_obs(min_obs, series.rows, call.p + call.intercept)
     )
 
-    stacked, plan, rounds = series.repeated(tables), None, 0
-    clock = stacked.clock and Clock.of(*stacked.clock, call.layout.dtype)
+    sums, dtype, plan, rounds = packing(max(call.p, 1), targets), call.layout.dtype, None, 0
     if is_traced(call):
-        shape = packing(max(call.p, 1), targets), call.layout.dtype, device_tuning()
-        plan = plan_scans(stacked.start, *shape, decays=clock is not None)
+        tables = tables_in_tile(tables, call.n * sums.count * dtype.itemsize)
+    stacked = series.repeated(tables)
+    clock = stacked.clock and Clock.of(*stacked.clock, dtype)
+    if is_traced(call):
+        plan = plan_scans(stacked.start, sums, dtype, device_tuning(), decays=clock is not None)
         # Spare rounds are cheap, and let other windows reuse the compiled code.
         rounds = 4 * math.ceil(plan.rounds / 4)
-    job, arrays = (
-        _Rolling(solver, call.cov, rounds),
-        stacked._replace(clock=None, rows=None, heads=None),
-    )
+    job = _Rolling(solver, call.cov, rounds, tables)
+    arrays = stacked._replace(clock=None, rows=None, heads=None)
     solved = execute(job, call, arrays, clock, plan, follows_sharding=False)
     if not call.layout.device:
         status = _past_the_start(solved, series.repeated(problems), call)
@@ -152,6 +152,7 @@ class _Rolling:
     method: Method
     cov: Kind
     rounds: int
+    tables: int  # that are stacked and solved at once
 
     def __call__(
         self, run: Runner, series: Series, clock: Clock | None, plan: Plan | None
@@ -159,7 +160,8 @@ class _Rolling:
         source: Dense = run.source
         of_designs = functools.partial(self._of_designs, series, clock, plan)
         is_empty = math.prod(source.batch) * source.targets * source.rows_in_all == 0
-        solved = of_designs(source) if is_empty else each_design_once(of_designs, source)
+        in_tiles = functools.partial(map_tables, of_designs, size=self.tables)
+        solved = of_designs(source) if is_empty else each_design_once(in_tiles, source)
         axes, ridge = len(source.batch), source.spec.ridge
         solved = trees.map(lambda a: a.swapaxes(axes, axes + 1), solved)
         if solved.ridge is not None or ridge is None:

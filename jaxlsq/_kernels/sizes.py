@@ -100,6 +100,8 @@ FREE_PADDING = 2**14
 MIN_LANES = 8
 # Scans in one tile from the host, which share the cost of a call. NumPy runs them as one.
 SCANS_PER_TILE = 8
+# A trace takes as many series at once as fill this many scans.
+SCANS_OF_TABLES = 2
 # If so many of the longest block fit in a scan, padding to keep blocks whole wastes little.
 BLOCKS_IN_SCAN = 4
 # The sums of windows count for this share of their size in the choice to compile.

@@ -17,11 +17,11 @@ from typing import NamedTuple
 import numpy as np
 
 from .._kernels import trees
-from .._kernels.arrays import Array, constant, finite, nonzero, only
+from .._kernels.arrays import Array, constant, finite, join, nonzero, only
 from .._kernels.factorisations import solve_upper
 from .._kernels.lazy import jax, jnp
 from .._kernels.loops import fold, if_any, scan, varying_like
-from .._kernels.products import diagonal, dot, matmul, vecmat
+from .._kernels.products import dot, matmul, vecmat
 from .._stages.packed import Packed
 from .._stages.rows import Rows
 from .._stages.solved import Solved
@@ -73,6 +73,12 @@ class Basis(NamedTuple):
     origin: Array  # [problems, p + k]
     U: Array  # [problems, p, p + k]
 
+    @classmethod
+    def unchanged(cls, sums: Packed) -> "Basis":
+        """`q = z`, for all the problems at once."""
+        p, columns, dtype = sums.packing.p, len(sums.anchor), sums.anchor.dtype
+        return cls(jnp.zeros((1, columns), dtype), jnp.eye(p, columns, dtype=dtype)[None])
+
 
 class _Centred(NamedTuple):
     """The moments of z about its mean, for each problem. No intercept means no mean."""
@@ -84,15 +90,14 @@ class _Centred(NamedTuple):
 
     @classmethod
     def of(cls, sums: Packed, spec: Spec) -> "_Centred":
-        (G, by_target, yy), anchor = trees.map(finite, sums.gram()), sums.anchor.T
-        G, p = jnp.concatenate([G, by_target.mT], -1), sums.packing.p
-        weight, totals, gram = G[:, 0, :1], G[:, 0, 1:], G[:, 1:, 1:]
-        squares = jnp.concatenate([diagonal(gram[..., :p]), yy], -1)
+        anchor, weight, p = sums.anchor.T, finite(sums.weight)[:, None], sums.packing.p
+        totals, gram = finite(join([sums.x, sums.y])), finite(join([sums.xx, sums.xy.mT]))
+        squares = abs(finite(sums.squares(centred=spec.intercept)))
         if not spec.intercept:
-            return cls(anchor, gram, abs(squares), weight)
+            return cls(anchor, gram, squares, weight)
         offset = totals / nonzero(weight)
         gram = finite(gram - totals[:, :p, None] * offset[:, None])
-        return cls(anchor + offset, gram, abs(finite(squares - totals * offset)), weight)
+        return cls(anchor + offset, gram, squares, weight)
 
 
 class _Choice(NamedTuple):
@@ -103,10 +108,27 @@ class _Choice(NamedTuple):
     turn: Array
 
 
-def rebased_sums(table: Table, sums: Packed, solved: Solved, spec: Spec) -> tuple[Packed, Basis]:
-    """The sums of q as a function of the rows, and each problem's basis. `sums` are those of z."""
+def cancels(sums: Packed, solved: Solved, spec: Spec) -> Array:
+    """`[problems, k]`: whether derivatives from the sums of z may lose over `LEAST_GAIN` eps.
+
+    They lose κ², or the ratio of the terms of rss to rss itself.
+    """
     sums, solved = constant((sums, solved))
-    bases, (_, owner, turn), owners = _chosen_bases(sums, ~solved.failed, table.sharing, spec)
+    squares, p = sums.squares(centred=spec.intercept), sums.packing.p
+    terms = dot(squares[:, None, :p], jnp.square(solved.coef)) + squares[:, p:]
+    is_sound = (terms <= LEAST_GAIN * solved.rss) & (terms < np.inf) | ~_has_residual(sums, spec)
+    assert solved.factor.cond is not None
+    return ~(is_sound & (solved.factor.cond <= math.sqrt(LEAST_GAIN)) | solved.failed)
+
+
+def _has_residual(sums: Packed, spec: Spec) -> Array:
+    return (sums.nobs > sums.packing.p + spec.intercept)[:, None]
+
+
+def rebased_sums(table: Table, sums: Packed, doubtful: Array, spec: Spec) -> tuple[Packed, Basis]:
+    """The sums of q as a function of the rows, and each problem's basis. `sums` are those of z."""
+    sums = constant(sums)
+    bases, (_, owner, turn), owners = _chosen_bases(sums, doubtful, table.sharing, spec)
     blank = varying_like(trees.map(jnp.zeros_like, sums), table.rows)
 
     def visit(total: Packed, item: tuple[Array, Array]) -> Packed:
@@ -120,7 +142,7 @@ def rebased_sums(table: Table, sums: Packed, solved: Solved, spec: Spec) -> tupl
         return trees.map(lambda new, old: only((turn == number)[None], new, old), found, total)
 
     found = fold(visit, blank, (jnp.arange(len(owners), dtype=jnp.int32), owners))
-    return found, trees.map(lambda a: a[owner], bases)
+    return found.finite(), trees.map(lambda a: a[owner], bases)
 
 
 def _chosen_bases(
@@ -133,7 +155,7 @@ def _chosen_bases(
     (block, served), centred = sharing, _Centred.of(sums, spec)
     own, index = Basis(centred.mean, _eliminated(centred)), jnp.arange(len(block), dtype=jnp.int32)
     # A problem with no rows to spare has no residual to lose, and its basis suits no other.
-    doubtful = doubtful & (sums.nobs > sums.packing.p + spec.intercept)[:, None]
+    doubtful = doubtful & _has_residual(sums, spec)
     enough = finite(_gain(own, centred) - math.log(LEAST_GAIN))
 
     def shortfall(gain: Array | float) -> Array:
@@ -150,7 +172,7 @@ def _chosen_bases(
     start = _Choice(shortfall(0), jnp.full_like(index, len(index)), jnp.zeros_like(index))
     choice, owners = scan(offer, start, jnp.arange(OFFERS, dtype=jnp.int32))
     owners = jnp.concatenate([jnp.full_like(served[:1], len(index)), *owners])
-    none = Basis(jnp.zeros_like(own.origin[:1]), _unit(own.U[:1]))
+    none = Basis.unchanged(sums)
     return trees.map(lambda a, b: jnp.concatenate([a, b]), own, none), choice, owners
 
 

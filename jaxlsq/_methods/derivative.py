@@ -17,7 +17,7 @@ from .._kernels import trees
 from .._kernels.arrays import Array, choose, constant, finite, nonzero, only, safe_sqrt, variation
 from .._kernels.factorisations import inverse_cholesky, svd
 from .._kernels.lazy import jax, jnp, lax
-from .._kernels.loops import any_in_batch, varying_like
+from .._kernels.loops import any_in_batch, if_any, varying_like
 from .._kernels.products import dot, identity_like, matmul, matvec, vecmat
 from .._runners.traced import Traced
 from .._sources.dense import Dense
@@ -26,7 +26,7 @@ from .._stages.rank import significant
 from .._stages.solved import Factor, Solved
 from .._stages.spec import Keep, Spec
 from .._stages.wide import row_system
-from .bases import Table, rebased_sums
+from .bases import Basis, Table, cancels, rebased_sums
 from .batching import batched
 from .deferred import differentiable, vanishing
 from .design import Design, GramDesign, without_fills
@@ -116,9 +116,37 @@ def _from_rows(data: tuple[Solved, Dense]) -> Fields:
 def _from_sums(data: tuple[Solved, Packed, Table, Spec]) -> Fields:
     (solved, sums, table, spec), failed = data, _failed(data[0])
     table = table._replace(rows=without_fills(table.rows))
-    design = varying_like(GramDesign.of_sums(*rebased_sums(table, sums, solved, spec), spec))
-    coef = coef_model(lambda _: design, solved.factor, choose(failed, 0, solved.coef), failed)
-    return _models(solved, spec, design.without_targets(), design, coef)
+    doubtful, start = cancels(sums, solved, spec), choose(failed, 0, solved.coef)
+
+    def models(design: GramDesign, coef: Array) -> Fields:
+        return varying_like(_models(solved, spec, design.without_targets(), design, coef), design)
+
+    @jax.checkpoint
+    def rebased() -> Fields:
+        design = varying_like(GramDesign.of_sums(*rebased_sums(table, sums, doubtful, spec), spec))
+        return models(design, coef_model(lambda _: design, solved.factor, start, failed))
+
+    @jax.checkpoint
+    def as_summed() -> Fields:
+        moving = differentiable(sums.finite(), lambda table: table.add_up(table.rows), table)
+        design = varying_like(GramDesign.of_sums(moving, Basis.unchanged(sums), spec))
+        return models(design, _where_level(design.slope, solved.factor, start, failed))
+
+    return if_any(doubtful, rebased, as_summed)
+
+
+def _where_level(
+    slope: Callable[[Array], Array], factor: Factor, coef: Array, failed: Array
+) -> Array:
+    """The zero of `slope`, which is at `coef`. A Newton step would also solve for its length, 0."""
+    assert factor.root is not None
+    root, sound = finite(factor.root), functools.partial(choose, failed, 0)
+
+    def by_root(_: Any, v: Array) -> Array:
+        return sound(-matvec(root, vecmat(sound(v), root)))
+
+    solve = functools.partial(lax.custom_linear_solve, solve=by_root, symmetric=True)
+    return lax.custom_root(slope, coef, lambda _, found: found, solve)
 
 
 def _models(solved: Solved, spec: Spec, shared: Design, design: Design, coef: Array) -> Fields:

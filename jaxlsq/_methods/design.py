@@ -142,13 +142,17 @@ class GramDesign(Design):
     entry goes with the q of its own target.
     """
 
-    G: Array  # [..., 1, p + 1, p + 1]: of the basis for `[1, x]`
-    border: Array  # [..., k, p + 2]: the last row, which each target has for itself
+    weight: Array  # [..., 1]
+    qx: Array  # [..., 1, p]: Σ w q over the columns that stand for x
+    qy: Array  # [..., k]: the same for y
+    xx: Array  # [..., 1, p, p]: and the sums of their products
+    xy: Array  # [..., k, p]
+    yy: Array  # [..., k]
     logs: Array  # [..., 1]: Σ log w
 
     @classmethod
     def of_sums(cls, sums: Packed, basis: Basis, spec: Spec) -> "GramDesign":
-        (G, by_target, yy), p = trees.map(finite, sums.gram()), sums.packing.p
+        p = sums.packing.p
         U, C = basis.U[..., :p], basis.U[..., p:].mT
         X = pad(U, -2, before=1, after=1)[:, None]
         y = join([pad(C, -1, before=1), jnp.ones_like(C[..., :1])])
@@ -156,26 +160,43 @@ class GramDesign(Design):
         shift = None
         if spec.intercept:
             shift = (basis.origin[:, :p] + vecmat(constant(sums.anchor[:p].T), U))[:, None]
-        border = join([by_target, yy[..., None]])
-        return cls(X, y, None, ridge, shift, G[:, None], border, sums.log_weights[:, None])
+        shared = sums.weight, sums.x, sums.xx, sums.log_weights
+        weight, qx, xx, logs = (a[:, None] for a in shared)
+        return cls(X, y, None, ridge, shift, weight, qx, sums.y, xx, sums.xy, sums.yy, logs)
 
     def without_targets(self) -> Self:
         """For combinations of `[1, x]` alone."""
-        return dataclasses.replace(self, border=jnp.zeros_like(self.border[:, :1]))
+        none = jnp.zeros_like(self.weight)
+        return dataclasses.replace(self, qy=none, xy=jnp.zeros_like(self.qx), yy=none)
 
     def total_weight(self) -> Array:
-        return self.G[..., 0, 0]
+        return self.weight
 
     def log_weights(self) -> Array:
         return self.logs
 
+    def _total(self, one: Array | float, x: Array, y: Array | float) -> Array:
+        """Σ w u, for the u with these parts."""
+        return self.weight * one + dot(self.qx, x) + self.qy * y
+
+    def _with_features(self, one: Array, x: Array, y: Array) -> Array:
+        """Its products with the q that stand for x."""
+        return self.qx * one[..., None] + matvec(self.xx, x) + self.xy * y[..., None]
+
     def weigh(self, u: Array) -> Array:
-        head = matvec(self.G, u[..., :-1]) + self.border[..., :-1] * u[..., -1:]
-        return join([head, dot(self.border, u)[..., None]])
+        one, x, y = u[..., 0], u[..., 1:-1], u[..., -1]
+        first, last = self._total(one, x, y), self.qy * one + dot(self.xy, x) + self.yy * y
+        return join([first[..., None], self._with_features(one, x, y), last[..., None]])
+
+    def slope(self, coef: Array) -> Array:
+        """`adjoint(residual(coef)) − penalise(coef)` if q is z itself, without products by U."""
+        y = jnp.ones_like(self.qy)
+        mean = self._total(0, -coef, y) / nonzero(self.weight)
+        one = jnp.zeros_like(y) if self.shift is None else -mean
+        return self._with_features(one, -coef, y) - self.penalise(coef)
 
     def mean(self, u: Array) -> Array:
-        total = dot(self.G[..., 0, :], u[..., :-1]) + self.border[..., 0] * u[..., -1]
-        return total / nonzero(self.total_weight())
+        return self._total(u[..., 0], u[..., 1:-1], u[..., -1]) / nonzero(self.weight)
 
     def centre(self, u: Array) -> Array:
         if self.shift is None:
@@ -184,10 +205,9 @@ class GramDesign(Design):
         return u - jnp.where(lift(is_first, u.ndim), self.mean(u)[..., None], 0)
 
     def column_means(self) -> Array:
-        totals = vecmat(self.G[..., 0, :], self.X[..., :-1, :])
-        return totals / nonzero(self.total_weight())[..., None]
+        return vecmat(self.qx, self.X[..., 1:-1, :]) / nonzero(self.weight)[..., None]
 
     def for_several(self) -> Self:
-        return dataclasses.replace(
-            self, G=self.G[..., None, :, :], border=self.border[..., None, :]
-        )
+        axis, names = self.weight.ndim, ("weight", "qx", "qy", "xx", "xy", "yy")
+        lifted = {name: jnp.expand_dims(getattr(self, name), axis) for name in names}
+        return dataclasses.replace(self, **lifted)

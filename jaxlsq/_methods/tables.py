@@ -1,11 +1,14 @@
 """Solve problems that share one table of rows, from sums that are made for all of them at once."""
 
 import functools
+import math
 from collections.abc import Callable
 
-from .._kernels import trees
+from .._kernels import sizes, trees
 from .._kernels.arrays import Array, constant
 from .._kernels.lazy import jax, jnp, lax
+from .._kernels.platforms import device_tuning
+from .._runners.picking import flatten, spread
 from .._runners.traced import Traced
 from .._sources.clock import Clock
 from .._sources.dense import Dense
@@ -56,6 +59,33 @@ def solve_sums(
     source = Summed(constant(sums), constant(spec), Tree.blank(rows, None, clock), spans)
     solved = method.solve(Traced(source), Keep.COVARIANCE)
     return with_derivatives_of_sums(solved, constant(sums), table, spec).trimmed(spec.keep)
+
+
+def tables_in_tile(count: int, each: int) -> int:
+    """How many of `count` tables a trace takes at once, if `each` has so many bytes of sums."""
+    most = max(sizes.SCANS_OF_TABLES * device_tuning().scan_bytes // max(each, 1), 1)
+    return count and math.ceil(count / math.ceil(count / most))
+
+
+def map_tables(solve: Callable[[Dense], Solved], source: Dense, *, size: int) -> Solved:
+    """`solve(source)`, for `size` tables at a time, whose derivatives then stay in the cache too.
+
+    `Traced.map` would slice inside its loop, so that each step of reverse mode filled the whole X.
+    """
+    batch, count = source.batch, math.prod(source.batch)
+    if size >= count:
+        return solve(source)
+    tiles = math.ceil(count / size)
+
+    def stacked(a: Array) -> Array:
+        rest = a.shape[len(batch) :]
+        a = flatten(spread(a, batch), batch)
+        return jnp.concatenate([a, a[: tiles * size - count]]).reshape(tiles, size, *rest)
+
+    def joined(a: Array) -> Array:
+        return a.reshape(tiles * size, *a.shape[2:])[:count].reshape(batch + a.shape[2:])
+
+    return trees.map(joined, lax.map(solve, trees.map(stacked, source)))
 
 
 def with_features(table: Rows, spec: Spec) -> tuple[Rows, Spec]:

@@ -15,7 +15,8 @@ from typing import NamedTuple
 import numpy as np
 
 from .._kernels import sizes, trees
-from .._kernels.arrays import Array, constant, finite, namespace, nonzero, only
+from .._kernels.arrays import Array, constant, finite, is_jax, namespace, nonzero, only
+from .._kernels.lazy import jax
 from .._kernels.loops import fold, scan
 from .._runners.passes import map_stacked
 from .._stages.packed import Packed, Packing, Terms, columns, gather
@@ -190,6 +191,8 @@ def window_sums(lanes: Lanes, spec: Spec) -> Packed:
     early, late = _before_head(head.T).T, _from_last_head(head.T).T
     packing, dtype = Packing.of(lanes.enter), lanes.enter.dtype
     multiply, fade = packing.multiply, packing.fade
+    if is_jax(head):  # Otherwise reverse mode would keep both factors of every product.
+        multiply = jax.checkpoint(multiply, prevent_cse=False)
     if lanes.anchor is None:
         anchor = xp.zeros((packing.p + packing.k, *head.shape), dtype)
     else:

@@ -18,7 +18,7 @@ from .._runners.passes import map_stacked
 from .._runners.picking import pick
 from .._runners.runner import Piece, Span, Work
 from .._stages.error import Summing
-from .._stages.packed import Packed, Packing
+from .._stages.packed import Packed, Packing, take
 from .._stages.rows import Origin, Rows
 from .._stages.spec import Spec
 from .clock import Clock
@@ -62,7 +62,8 @@ def all_window_sums(
         return window_sums(Lanes.of(table, spec, clock, *scan), spec)
 
     sums = flattened(map_stacked(visit, (steps, hand_over(table, spec, clock, steps, rounds))))
-    return trees.map(lambda a: a[:, places(plan.step_of_row[position], steps.enter.shape)], sums)
+    place = places(plan.step_of_row[position], steps.enter.shape)
+    return trees.map(lambda a: take(a.T, place).T, sums)
 
 
 @trees.register

@@ -12,7 +12,7 @@ from typing import NamedTuple, cast
 import numpy as np
 
 from .._kernels import blocks, trees
-from .._kernels.arrays import Array, constant, is_jax, namespace, nonzero, only
+from .._kernels.arrays import Array, constant, finite, is_jax, namespace, nonzero, only
 from .._kernels.gram import Moments
 from .._kernels.lazy import JaxArray
 from .._kernels.products import matmul
@@ -25,7 +25,7 @@ def take(a: Array, index: Array) -> Array:
     """Rows of `a`. A negative index gives the first."""
     if not is_jax(a):
         return a.take(index, 0, mode="clip")
-    index = namespace(a).maximum(index, 0)
+    index = namespace(index).maximum(index, 0)
     return cast(JaxArray, a).at[index].get(mode="promise_in_bounds", wrap_negative_indices=False)
 
 
@@ -49,22 +49,24 @@ def columns(rows: Rows) -> Array:
 class Packing:
     """The order of the sums of a problem with p features and k targets.
 
-    First come the products of `[1, x]` with `[1, x, y]`, row by row, and the square of each y.
-    Then come the tallies, which take no weight: rows, Σ log w, and each target's bad rows.
+    First come the products: of 1 with `[1, x, y]`, the triangle of x with itself, each x with each
+    y, and each y with itself. Then come the tallies, which take no weight: rows, Σ log w, and each
+    target's bad rows.
     """
 
     def __init__(self, p: int, k: int) -> None:
         self.p, self.k, side = p, k, 1 + p + k
-        i, j = np.triu_indices(p + 1, m=side)
-        targets = np.arange(p + 1, side)
+        x, y, (row, column) = np.arange(1, 1 + p), np.arange(1 + p, side), np.triu_indices(p)
         # The two columns of each product.
-        self.i, self.j = (np.append(index, targets).astype(np.int32) for index in (i, j))
+        self.i = np.concatenate([np.zeros(side), x[row], x.repeat(k), y]).astype(np.int32)
+        self.j = np.concatenate([np.arange(side), x[column], np.tile(y, p), y]).astype(np.int32)
         self.products = len(self.i)
         self.count = self.products + 2 + k
-        # `[1 + p, 1 + p + k]`: where the product of two columns lies.
-        self.position = np.empty((p + 1, side), np.int32)
-        self.position[i, j] = np.arange(len(i))
-        self.position[j[j <= p], i[j <= p]] = np.flatnonzero(j <= p)
+        self.xx = slice(side, side + len(row))
+        self.xy = slice(self.xx.stop, self.products - k)
+        # `[p, p]`: where the product of two features lies within `xx`.
+        self.position = np.empty((p, p), np.int32)
+        self.position[row, column] = self.position[column, row] = np.arange(len(row))
         # The two `Terms.factors` behind each sum. A tally is paired with the first, which is 1.
         tallies = 2 * side + np.arange(2 + k, dtype=np.int32)
         self.left, self.right = np.append(side + self.i, tallies), np.pad(self.j, (0, 2 + k))
@@ -145,6 +147,10 @@ class Packed:
     def with_totals(self, totals: Array) -> "Packed":
         return Packed(totals, self.anchor, self.packing)
 
+    def finite(self) -> "Packed":
+        """With zeros in place of sums that overflowed."""
+        return self.with_totals(finite(self.totals))
+
     @property
     def weight(self) -> Array:
         return self.totals[0]
@@ -172,41 +178,65 @@ class Packed:
         mean = constant(mean)
         return Packed(self.about(mean).totals + other.about(mean).totals, mean, self.packing)
 
-    def _for_targets(self, first: int) -> Array:
-        """`[..., k]`: the sums from the `first` on."""
-        return _sums_last(self.totals[first : first + self.packing.k])
+    def _some(self, first: int, count: int) -> Array:
+        return _sums_last(self.totals[first : first + count])
 
-    def gram(self) -> tuple[Array, Array, Array]:
-        """The products of `[1, x]` with itself, those `[..., k, 1 + p]` with y, and each y²."""
-        M, order = _sums_last(self.totals), self.packing
-        design, targets = order.position[:, : -order.k], order.position[:, -order.k :].T
-        return M[..., design], M[..., targets], self._for_targets(order.products - order.k)
+    @property
+    def x(self) -> Array:
+        """`[..., p]`: Σ w x."""
+        return self._some(1, self.packing.p)
+
+    @property
+    def y(self) -> Array:
+        """`[..., k]`: Σ w y."""
+        return self._some(1 + self.packing.p, self.packing.k)
+
+    @property
+    def xx(self) -> Array:
+        """`[..., p, p]`."""
+        whole = take(self.totals[self.packing.xx], self.packing.position)
+        return namespace(whole).moveaxis(whole, (0, 1), (-2, -1))
+
+    @property
+    def xy(self) -> Array:
+        """`[..., k, p]`."""
+        flat = _sums_last(self.totals[self.packing.xy])
+        return flat.reshape(*flat.shape[:-1], self.packing.p, self.packing.k).mT
+
+    @property
+    def yy(self) -> Array:
+        """`[..., k]`."""
+        return self._some(self.packing.xy.stop, self.packing.k)
+
+    def squares(self, *, centred: bool) -> Array:
+        """`[..., p + k]`: the sum of squares of each column, about its anchor or its mean."""
+        M, order = self.totals, self.packing
+        squares, totals = M[np.flatnonzero(order.i == order.j)[1:]], M[1 : 1 + len(self.anchor)]
+        return _sums_last(squares - totals * (totals / nonzero(M[:1])) if centred else squares)
 
     def moments(self, spec: Spec) -> tuple[Moments, Origin | None]:
         """The sums, and the point that they are taken about."""
-        M, order, p = self.totals, self.packing, self.packing.p
-        position, features = order.position, range(1, p + 1)
+        M, order, p, k = self.totals, self.packing, self.packing.p, self.packing.k
         if blocks.count_for(p, M.shape[1:]) > 1:
-            pairs = ((i, j) for j in features for i in range(1, j + 1))
-            xx = {(i - 1, j - 1): M[position[i, j], ..., None, None] for i, j in pairs}
-            xy = [self._for_targets(position.item(j, p + 1))[..., None] for j in features]
-            x = [M[j, ..., None] for j in features]
+            pairs, upper = ((i, j) for j in range(p) for i in range(j + 1)), M[order.xx]
+            xx = {pair: upper[order.position[pair], ..., None, None] for pair in pairs}
+            xy = [self._some(order.xy.start + j * k, k)[..., None] for j in range(p)]
+            x = [M[1 + j, ..., None] for j in range(p)]
         else:
-            G, by_target, _ = self.gram()
-            xx, xy, x = {(0, 0): G[..., 1:, 1:]}, [by_target[..., 1:]], [G[..., 0, 1:]]
+            xx, xy, x = {(0, 0): self.xx}, [self.xy], [self.x]
         sums = Moments(
             xx,
             xy,
-            self._for_targets(order.products - order.k),
+            self.yy,
             nobs=self.nobs.astype(np.int32),
             log_weights=self.log_weights if spec.likelihood else None,
-            invalid=self._for_targets(order.count - order.k) > 0,
+            invalid=self._some(order.count - k, k) > 0,
         )
         if not spec.intercept:
             return sums, None
         anchor = _sums_last(self.anchor)
         origin = Origin(anchor[..., :p], anchor[..., p:])
-        return sums._replace(x=x, y=self._for_targets(p + 1), weight=M[0]), origin
+        return sums._replace(x=x, y=self.y, weight=M[0]), origin
 
 
 def _sums_last(a: Array) -> Array:
