@@ -12,8 +12,8 @@ from collections.abc import Iterable
 from typing import NamedTuple
 
 from . import sizes
-from .arrays import Array, join, namespace
-from .factorisations import inverse_cholesky
+from .arrays import Array, barrier, join, namespace
+from .factorisations import inverse_cholesky, is_across
 from .products import dot, matvec, vecmat
 
 Vector = list[Array]  # blocks [..., width]
@@ -77,6 +77,30 @@ def smallest(v: Vector) -> Array:
     return functools.reduce(namespace(*v).minimum, v)[..., 0]
 
 
+def minus_outer(A: Array, u: Array, v: Array) -> Array:
+    """`A − u vᵀ`, for one block."""
+    u, v = u[..., None], v[..., None, :]
+    if A.shape[-1] == 1 or not is_across(A):
+        return A - u * v
+    A, u, v = map(_batch_last, (A, u, v))
+    return namespace(A).moveaxis(A - u * v, (0, 1), (-2, -1))
+
+
+def _batch_last(A: Array) -> Array:
+    return namespace(A).moveaxis(A, (-2, -1), (0, 1))
+
+
+def _suits_across(W: Array, v: Array) -> bool:
+    """Several targets make a matrix product, which repays laying W out for it."""
+    return is_across(W) and v.shape[-2] == 1
+
+
+def _sum_across(A: Array, B: Array) -> Array:
+    """`(A * B).sum(-2)`, by loops across the batch."""
+    A, B = _batch_last(A), _batch_last(B)
+    return namespace(A).moveaxis(barrier(add(A[i] * B[i] for i in range(len(A)))), 0, -1)
+
+
 class Root(NamedTuple):
     """The upper triangle W with `W Wᵀ = G⁻¹`. Vectors have an axis of targets before their last."""
 
@@ -103,12 +127,16 @@ class Root(NamedTuple):
 
     def whiten(self, v: Vector) -> Vector:
         """`Wᵀ v`."""
+        if self.side == 1 and _suits_across(self.blocks[0, 0], v[0]):
+            return [_sum_across(self.blocks[0, 0], v[0].mT)[..., None, :]]
         if self.side == 1:
             return [vecmat(v[0], self.blocks[0, 0][..., None, :, :])]
         return [add(v[i] * self.blocks[i, j] for i in range(j + 1)) for j in range(self.side)]
 
     def apply(self, v: Vector) -> Vector:
         """`W v`."""
+        if self.side == 1 and _suits_across(self.blocks[0, 0], v[0]):
+            return [_sum_across(self.blocks[0, 0].mT, v[0].mT)[..., None, :]]
         if self.side == 1:
             return [matvec(self.blocks[0, 0][..., None, :, :], v[0])]
         columns = range(self.side)
@@ -116,6 +144,8 @@ class Root(NamedTuple):
 
     def variance(self) -> Vector:
         """The diagonal of `G⁻¹`, with no axis of targets."""
+        if self.side == 1 and is_across(W := self.blocks[0, 0]):
+            return [_sum_across(W.mT, W.mT)]
         if self.side == 1:
             return [dot(self.blocks[0, 0], self.blocks[0, 0])]
         rows = ([self.blocks[i, j] for j in range(i, self.side)] for i in range(self.side))

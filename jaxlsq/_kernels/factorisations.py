@@ -45,11 +45,15 @@ def inverse_cholesky(G: Array) -> Array:
         return 1 / namespace(G).sqrt(G)
     if not is_jax(G):
         return _inverse_cholesky_numpy(G)
+    return _inverse_cholesky_across(G) if is_across(G) else _inverse_cholesky(G)
+
+
+def is_across(G: Array) -> bool:
+    """Whether these matrices are factored by loops across the batch, and so are stored that way."""
+    if not is_jax(G) or jax.__version_info__ < VECTORISED_LOOPS:
+        return False
     is_narrow = G.shape[-1] <= device_tuning().across_columns
-    suits = is_narrow and math.prod(G.shape[:-2]) >= sizes.ACROSS_BATCH
-    if not suits or jax.__version_info__ < VECTORISED_LOOPS:
-        return _inverse_cholesky(G)
-    return _inverse_cholesky_across(G)
+    return is_narrow and math.prod(G.shape[:-2]) >= sizes.ACROSS_BATCH
 
 
 def _inverse_cholesky_numpy(G: Array) -> Array:
@@ -74,20 +78,28 @@ def _invert_upper(R: np.ndarray) -> np.ndarray:
 
 
 def _inverse_cholesky_across(G: Array) -> Array:
-    """Eliminate in place with the batch on the last axis, leaving D and `L⁻¹` of `G = L D Lᵀ`."""
-    p = G.shape[-1]
+    """Row by row, with the batch on the last axis, for `G = RᵀR`.
+
+    Row i holds that of `R⁻ᵀ` up to the diagonal, and beyond it what later rows still need of R.
+    """
+    p, stored = G.shape[-1], lax.optimization_barrier
     index = jnp.arange(p, dtype=jnp.int32)[:, None]
+    gram = jnp.moveaxis(G.reshape(-1, p, p), 0, -1)
 
-    def eliminate(A: Array, k: Array) -> tuple[Array, None]:
-        row = lax.optimization_barrier(lax.dynamic_index_in_dim(A, k, 0, False))
-        share = jnp.where(index > k, row, 0) / lax.dynamic_index_in_dim(row, k, 0)
-        kept = ((index != k)[None] | (index <= k)[:, None]).astype(A.dtype)
-        kept, row = lax.optimization_barrier((kept, jnp.where(index == k, 1, row)))
-        return A * kept - share[:, None] * row[None], None
+    def add_row(A: Array, i: Array, most: int) -> tuple[Array, None]:
+        column = stored(lax.dynamic_index_in_dim(A, i, 1, False))
+        row = jnp.where(index >= i, lax.dynamic_index_in_dim(gram, i, 0, False), 0)
+        row = stored(row - sum(column[k : k + 1] * A[k] for k in range(most)))
+        pivot = stored(jnp.sqrt(lax.dynamic_index_in_dim(row, i, 0)))
+        row = stored(jnp.where(index == i, 1, row) / pivot)
+        # These zeros depend on the row, so that XLA writes them in place once that is made.
+        A = lax.dynamic_update_index_in_dim(A, 0 * row, i, 1)
+        return lax.dynamic_update_index_in_dim(A, row, i, 0), None
 
-    A, _ = lax.scan(eliminate, jnp.moveaxis(G.reshape(-1, p, p), 0, -1), index[:-1, 0])
-    L = jnp.where(index[None] < index[:, None], A, (index[None] == index[:, None]).astype(A.dtype))
-    return (L / jnp.sqrt(A.reshape(p * p, -1)[:: p + 1, None])).T.reshape(G.shape)
+    A = jnp.zeros_like(gram)
+    for rows in np.array_split(np.arange(p, dtype=np.int32), math.ceil(p / sizes.ACROSS_ROWS)):
+        A, _ = lax.scan(functools.partial(add_row, most=int(rows[-1])), A, rows)
+    return A.T.reshape(G.shape)
 
 
 @_lapack

@@ -79,6 +79,8 @@ UNROLLED_TERMS = 16
 UNROLLED_BATCH = 256
 # From this many matrices on, loops across the batch beat a call to LAPACK for each.
 ACROSS_BATCH = 64
+# Each such loop makes up to this many rows, and is spared the terms of all later ones.
+ACROSS_ROWS = 7
 # The pairwise products of a shared X are tabulated if they hold at most this many numbers a row.
 MAX_TABLE_WIDTH = 4096
 # Up to this many columns, BLAS is faster on short blocks, for which it starts no threads.
@@ -98,12 +100,15 @@ NARROW_RIDGE_COLUMNS = 32
 FREE_PADDING = 2**14
 # Fewer lanes than this do not fill the vector registers.
 MIN_LANES = 8
-# Scans in one tile from the host, which share the cost of a call. NumPy runs them as one.
-SCANS_PER_TILE = 8
+# Scans in one compiled tile, which share the cost of a call, and those that NumPy runs as one.
+# With few columns a scan has many windows, whose results should stay in the cache.
+SCANS_PER_TILE, NARROW_SCANS = 32, 8
 # A trace takes as many series at once as fill this many scans.
 SCANS_OF_TABLES = 2
-# If so many of the longest block fit in a scan, padding to keep blocks whole wastes little.
-BLOCKS_IN_SCAN = 4
+# Keeping blocks whole saves a first pass, which costs as much as this share of idle steps.
+WHOLE_BLOCK_WASTE = 1 / 3
+# NumPy's time for a small table goes by its steps, so its lanes are cut shorter, to number so many.
+NUMPY_LANES = 256
 # The sums of windows count for this share of their size in the choice to compile.
 WINDOW_WEIGHT = 1 / 2
 # Up to this many rows, a hard window is cheaper to fit on its own than to build from the tree.
@@ -152,7 +157,7 @@ class Tuning(NamedTuple):
     # From this many columns on, the arithmetic that symmetry saves XLA outweighs the copy it needs.
     symmetric_columns: float
     # Steps in a lane of the window scan. Longer ones hand less on, but fewer of them fit a CPU's
-    # cache, and a GPU launches each step.
+    # cache, and a GPU launches each step. An even number would crowd the sums into few cache lines.
     lane: int
     # Loops of up to this many light steps are written out, so that XLA can fuse them.
     unrolled_steps: int
@@ -174,7 +179,7 @@ CPU = Tuning(
     sums_per_pass=15,
     across_columns=24,
     symmetric_columns=192,
-    lane=32,
+    lane=33,
     unrolled_steps=1,
     scan_bytes=MIB // 2,
     tree_tile=64,

@@ -137,6 +137,8 @@ class Collector:
                 whole[piece.into] = part
             elif isinstance(piece.kept, slice):
                 whole[piece.into] = part[piece.kept]
+            elif isinstance(piece.into, slice):
+                part.take(piece.kept, 0, whole[piece.into], "clip")
             else:
                 whole[piece.into] = part.take(piece.kept, 0, mode="clip")
 

@@ -119,7 +119,7 @@ def _stack(parts: list[T]) -> T:
 def map_stacked(function: Callable[[Any], T], items: Any) -> T:
     """`lax.map`: `function` of each entry along the first axis of `items`, with stacked results."""
     leaves = trees.leaves(items)
-    if is_jax(*leaves):
+    if is_jax(*leaves) and len(leaves[0]) > 1:
         return lax.map(jax.checkpoint(function), items)
     entries = [
         trees.with_leaves(items, [leaf[i] for leaf in leaves]) for i in range(len(leaves[0]))

@@ -75,16 +75,11 @@ def plan(
     gone = np.minimum(np.append(start[1:], np.int32(n)), head) - start
     counts = np.maximum(gone, 1)
     lengths = np.add.reduceat(counts, first)
-    longest, capacity = (
-        int(lengths.max()),
-        lane * shape_for(math.ceil(lengths.sum() / lane))[1],
-    )
-    whole = gone.any() and not decays and longest * sizes.BLOCKS_IN_SCAN <= capacity
-    if whole:
-        ends, filled = lengths.cumsum(), 0
-        while (block := ends.searchsorted(filled + capacity, "right")) < len(first):
-            counts[first[block] - 1] += filled + capacity - ends[block - 1]
-            filled = ends[block - 1]
+    capacity = lane * shape_for(math.ceil(lengths.sum() / lane))[1]
+    padding = _padding(lengths, capacity) if gone.any() and not decays else None
+    rounds = (int(lengths.max()) // lane + 1).bit_length()
+    if padding is not None:
+        counts[first[1:] - 1] += padding[:-1]
     step_of_row = counts.cumsum(dtype=np.int32) - counts
     total = int(step_of_row[-1] + counts[-1])
     scans, width = shape_for(math.ceil(total / lane))
@@ -98,16 +93,29 @@ def plan(
     lengths = np.diff(step_of_row[first], append=size)
     leave, times = None, None
     if gone.any():
-        leave = (start - step_of_row).repeat(counts) + np.arange(size, dtype=np.int32)
-        leave[leave >= (start + gone).repeat(counts)] = -1
+        leave = np.full(size, -1, np.int32)
+        leave[step_of_row] = np.where(gone > 0, start, np.int32(-1))
+        several = np.flatnonzero(gone > 1)
+        row, each = several.repeat(gone[several]), gone[several]
+        later = np.arange(len(row)) - (each.cumsum() - each).repeat(each)
+        leave[step_of_row[row] + later] = start[row] + later
     if decays:
         now = np.arange(n, dtype=np.int32).repeat(counts)
         times = Times(now, np.roll(now, 1), first.repeat(lengths))
     numbers = np.arange(len(first), dtype=np.int32).repeat(lengths)
     steps = Steps(enter, leave, begins, numbers, times)
     steps = trees.map(lambda a: a.reshape(scans, width, lane), steps)
-    rounds = (longest // lane + 1).bit_length()
-    return Plan(steps, first, start[first], step_of_row, rounds, bool(whole))
+    return Plan(steps, first, start[first], step_of_row, rounds, padding is not None)
+
+
+def _padding(lengths: np.ndarray, capacity: int) -> np.ndarray | None:
+    """The idle steps after each block that keep it within one scan; None if that wastes much."""
+    if lengths.max() > capacity:
+        return None
+    ends, filled, padding = lengths.cumsum(), 0, np.zeros_like(lengths)
+    while (block := ends.searchsorted(filled + capacity, "right")) < len(lengths):
+        padding[block - 1], filled = filled + capacity - ends[block - 1], ends[block - 1]
+    return padding if padding.sum() <= sizes.WHOLE_BLOCK_WASTE * ends[-1] else None
 
 
 def anchored_steps(plan: Plan, table: Rows) -> Steps:

@@ -10,12 +10,12 @@ neighbours, so that scans are independent, and no running sum is long.
 """
 
 import functools
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
-from .._kernels import sizes, trees
-from .._kernels.arrays import Array, constant, finite, is_jax, namespace, nonzero, only
+from .._kernels import trees
+from .._kernels.arrays import Array, barrier, constant, finite, is_jax, namespace, nonzero, only
 from .._kernels.lazy import jax
 from .._kernels.loops import fold, scan
 from .._runners.passes import map_stacked
@@ -171,21 +171,30 @@ def _accumulate(
 
     def double(state: State, distance: Array) -> State:
         own, whole = state
-        far, far_whole = trees.map(lambda a: xp.roll(a, distance, -1), state)
-        decay = None if ends is None else ends[0].decay(xp.roll(ends[1], distance), ends[1])
+        decay = None if ends is None else ends[0].decay(_rolled(ends[1], distance), ends[1])
         reached = whole & (lane >= distance)
-        far = far.with_totals(xp.where(reached[None], fade(far.totals, decay), 0))
-        own = far.plus(own) if moving else own.with_totals(far.totals + own.totals)
-        return own, reached & far_whole
+        far = xp.where(reached[None], fade(_rolled(own.totals, distance), decay), 0)
+        if moving:
+            own = Packed(far, _rolled(own.anchor, distance), own.packing).plus(own)
+        else:
+            own = own.with_totals(far + own.totals)
+        return own, reached & _rolled(whole, distance)
 
     distances = 1 << np.arange(rounds, dtype=np.int32)
     sums, _ = fold(double, (sums, whole), distances, is_light=True)
     # The first step of all is a head, so what rolls round to the first lane is never used.
-    handed = trees.map(lambda a: xp.roll(a, 1, -1), sums)
-    return handed.with_totals(xp.where((lane > 0)[None], handed.totals, 0))
+    totals = xp.where((lane > 0)[None], _rolled(sums.totals, 1), 0)
+    return Packed(totals, _rolled(sums.anchor, 1), sums.packing)
 
 
-def window_sums(lanes: Lanes, spec: Spec) -> Packed:
+def _rolled(a: Array, distance: Any) -> Array:
+    """Along the last axis. NumPy's own `roll` takes ten times as long on a small array."""
+    if is_jax(a):
+        return namespace(a).roll(a, distance, -1)
+    return np.concatenate([a[..., -distance:], a[..., :-distance]], -1)
+
+
+def window_sums(lanes: Lanes, spec: Spec, rounds: int) -> Packed:
     """The sums `[count, lane, lanes]` of the window at each step of one scan."""
     xp, head, decay, handed = namespace(lanes.head), lanes.head, lanes.decay, lanes.handed
     early, late = _before_head(head.T).T, _from_last_head(head.T).T
@@ -208,15 +217,15 @@ def window_sums(lanes: Lanes, spec: Spec) -> Packed:
     def backwards(total: Array, step: tuple[Array, Array, Array | None]) -> tuple[Array, Array]:
         factors, head, decay = step
         total = total + multiply(factors)
-        return only(~head[None], total, 0), fade(total, decay)
+        return xp.where(head[None], 0, total), fade(total, decay)
 
     def forwards(total: Array, step: tuple[Array, ...]) -> tuple[Array, Array]:
         factors, head, decay, older = step
-        total = only(~head[None], fade(total, decay), 0) + multiply(factors)
+        total = xp.where(head[None], 0, fade(total, decay)) + multiply(factors)
         return total, total if older is None else total + older
 
     def factors(rows: Rows, decay: Array | None = None) -> Array:
-        return _terms(rows, spec, decay).factors(anchor).swapaxes(0, 1)
+        return _terms(rows, spec, decay).factors(anchor, axis=1)
 
     # Each scan starts from nothing: small terms added to a large total would all round alike.
     older = None
@@ -227,10 +236,12 @@ def window_sums(lanes: Lanes, spec: Spec) -> Packed:
     entered, windows = scan(forwards, nothing, entering, is_light=True)
     before, after = prefix.totals, suffix
     if handed is None:  # What the lanes hand on is what their scans ended with.
-        whole, rounds = early[-1], (head.shape[-1] // sizes.BLOCKS_IN_SCAN + 1).bit_length()
+        whole = early[-1]
         before = _accumulate(prefix.with_totals(entered), whole, rounds).totals
         after = _accumulate(prefix.with_totals(left[:, ::-1]), whole[::-1], rounds).totals
         after = after[:, ::-1]
+    # Otherwise XLA would work these out again for each step.
+    before, after, early, late = trees.map(barrier, (before, after, early, late))
     windows = windows.swapaxes(0, 1)
     windows = windows + xp.where(early[None], fade(before[:, None], decay and decay.lane), 0)
     if after is not None:

@@ -10,9 +10,10 @@ from typing import ClassVar
 import numpy as np
 
 from .._kernels import sizes, trees
-from .._kernels.arrays import Array, barrier, power_of_two
+from .._kernels.arrays import Array, barrier
 from .._kernels.gram import Moments
 from .._kernels.lazy import jnp, lax
+from .._kernels.trees import static
 from .._runners.buffers import Buffers
 from .._runners.passes import map_stacked
 from .._runners.picking import pick
@@ -37,14 +38,16 @@ def plan_scans(
     tuning: sizes.Tuning,
     *,
     decays: bool,
-    width: int = 1,
     group: int = 1,
 ) -> Plan:
-    """For scans of `width` times the usual lanes, whose number is a multiple of `group`."""
-    most = width * tuning.scan_bytes // (packing.count * tuning.lane * dtype.itemsize)
+    """For scans whose number is a multiple of `group`."""
+    least = sizes.MIN_LANES
+    most = tuning.scan_bytes // (packing.count * tuning.lane * dtype.itemsize)
+    # With an odd multiple, the sums of one window do not compete for the same lines of the cache.
+    most = least * (most // least | 1)
 
     def shape_for(count: int) -> tuple[int, int]:
-        lanes = max(power_of_two(min(most + 1, count)), sizes.MIN_LANES)
+        lanes = min(most, least * math.ceil(count / least))
         return group * math.ceil(count / (lanes * group)), lanes
 
     return plan(start, tuning.lane, shape_for, decays=decays)
@@ -59,7 +62,7 @@ def all_window_sums(
     steps, position = anchored_steps(plan, table), barrier(position)
 
     def visit(scan: tuple[Steps, Handover]) -> Packed:
-        return window_sums(Lanes.of(table, spec, clock, *scan), spec)
+        return window_sums(Lanes.of(table, spec, clock, *scan), spec, rounds)
 
     sums = flattened(map_stacked(visit, (steps, hand_over(table, spec, clock, steps, rounds))))
     place = places(plan.step_of_row[position], steps.enter.shape)
@@ -73,6 +76,7 @@ class Scans:
 
     lanes: Lanes
     spec: Spec
+    rounds: int = static()
 
     has_moments: ClassVar[bool] = True
     rereads: ClassVar[bool] = False
@@ -93,11 +97,13 @@ class Scans:
     def part(self, span: Span) -> "Scans":
         scan = span.start // span.size
         lanes = trees.map(lambda a: lax.dynamic_slice_in_dim(a, scan, 1), self.lanes)
-        return Scans(lanes, pick(self.spec, self.batch, span))
+        return Scans(lanes, pick(self.spec, self.batch, span), self.rounds)
 
     def moments(self) -> tuple[Moments, Origin | None]:
-        sums = map_stacked(functools.partial(window_sums, spec=self.spec), self.lanes)
-        return flattened(sums).moments(self.spec)
+        visit = functools.partial(window_sums, spec=self.spec, rounds=self.rounds)
+        sums = map_stacked(visit, self.lanes)
+        # XLA would add up each sum again in every loop that reads it, and vectorise none of them.
+        return trees.map(barrier, flattened(sums)).moments(self.spec)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -142,19 +148,19 @@ class Windows:
         return self._scanned(large) if chosen is None else self._again(chosen, work, large)
 
     def _scanned(self, compiles: bool) -> Iterator[Piece]:
-        table, spec, clock, scans = self.table, self.spec, self.clock, sizes.SCANS_PER_TILE
-        # Matrices that are not unrolled are large enough to fill the cache one scan at a time.
-        width = scans if self.features <= sizes.FUSED_COLUMNS and not compiles else 1
-        group = scans if compiles else 1
-        found = plan_scans(
-            self.start,
-            Packing.of(table),
-            table.dtype,
-            sizes.CPU,
-            decays=clock is not None,
-            width=width,
-            group=group,
-        )
+        table, spec, clock, tuning = self.table, self.spec, self.clock, sizes.CPU
+        is_narrow, group = self.features <= sizes.FUSED_COLUMNS, 1
+        if compiles:
+            group = sizes.NARROW_SCANS if is_narrow else sizes.SCANS_PER_TILE
+        else:
+            # Matrices that are not unrolled are large enough to fill the cache one scan at a time.
+            width = sizes.NARROW_SCANS if is_narrow else 1
+            lane = min(tuning.lane, math.ceil(len(self.start) / sizes.NUMPY_LANES))
+            tuning = tuning._replace(lane=lane, scan_bytes=width * tuning.scan_bytes)
+        shape = Packing.of(table), table.dtype, tuning
+        found = plan_scans(self.start, *shape, decays=clock is not None, group=group)
+        # Compiled code should suit any window.
+        rounds = found.steps.enter.shape[1].bit_length() if compiles else found.rounds
         steps = anchored_steps(found, table)
         handed = None if found.whole else hand_over(table, spec, clock, steps, found.rounds, group)
         size = steps.enter[:group].size
@@ -165,7 +171,8 @@ class Windows:
 
         def load(number: int, problems: np.ndarray, buffers: Buffers) -> Scans:
             own = trees.map(lambda a: a[number * group : (number + 1) * group], (steps, handed))
-            return Scans(Lanes.of(table, spec, clock, *own), pick(spec, self.batch, problems))
+            lanes = Lanes.of(table, spec, clock, *own)
+            return Scans(lanes, pick(spec, self.batch, problems), rounds)
 
         for number, (first, stop) in enumerate(itertools.pairwise(edges)):
             if first < stop:

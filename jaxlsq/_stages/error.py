@@ -153,7 +153,8 @@ def judge(solved: Solved, bounds: Bounds, spec: Spec, goal: Goal, summing: Summi
     else:
         done = (error <= allowance(PROMISE, *terms, residual)) & (bounds.inflation <= MAX_INFLATION)
         # Digits of a coefficient far below its standard error are not worth a second pass.
-        scatter = residual / xp.sqrt(solved.factor.nobs.astype(residual.dtype))
+        # Dividing by a root would keep XLA from vectorising the whole judgement.
+        scatter = residual * xp.sqrt(1 / solved.factor.nobs.astype(residual.dtype))
         if not summing.rereads:  # Nor are those that `judge_step` would let pass worth a QR.
             scatter = scatter * (_second_rung_error(residual) / FIRST_RUNG_ERROR)
         noise = xp.sqrt(bounds.inflation) * bounds.magnitude

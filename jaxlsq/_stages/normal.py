@@ -128,7 +128,7 @@ def _centred(
     assert sums.x is not None and sums.y is not None and sums.weight is not None
     x, share = blocks.recut(sums.x, len(xy)), 1 / sums.weight[..., None]
     offset, rise = [block * share for block in x], sums.y * share
-    G = {(i, j): block - x[i][..., None] * offset[j][..., None, :] for (i, j), block in G.items()}
+    G = {(i, j): blocks.minus_outer(block, x[i], offset[j]) for (i, j), block in G.items()}
     xy = [b - sums.y[..., None] * o[..., None, :] for b, o in zip(xy, offset, strict=True)]
     return G, xy, namespace(rise).maximum(sums.yy - sums.y * rise, 0), offset, origin.y + rise
 

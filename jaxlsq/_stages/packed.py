@@ -119,10 +119,11 @@ class Terms(NamedTuple):
         xp = namespace(self.w)
         return xp.concatenate([xp.ones_like(self.w[None]), self.z - anchor])
 
-    def factors(self, anchor: Array) -> Array:
-        """The few arrays from which `Packing.multiply` makes what each row adds to the sums."""
+    def factors(self, anchor: Array, axis: int = 0) -> Array:
+        """The few arrays, along `axis`, from which `Packing.multiply` makes what each row adds."""
         about = self._about(anchor)
-        return namespace(about).concatenate([about, self.w[None] * about, self.tallies])
+        parts = about, self.w[None] * about, self.tallies
+        return namespace(about).concatenate([a.swapaxes(0, axis) for a in parts], axis)
 
     def sum(self, anchor: Array) -> "Packed":
         """The sums along the last axis of rows `[problems, rows]`."""
