@@ -95,10 +95,11 @@ def _suits_across(W: Array, v: Array) -> bool:
     return is_across(W) and v.shape[-2] == 1
 
 
-def _sum_across(A: Array, B: Array) -> Array:
-    """`(A * B).sum(-2)`, by loops across the batch."""
-    A, B = _batch_last(A), _batch_last(B)
-    return namespace(A).moveaxis(barrier(add(A[i] * B[i] for i in range(len(A)))), 0, -1)
+def _sum_across(W: Array, factors: Array, axis: int) -> Array:
+    """`(W * factors).sum(axis)` along one of the last two axes, by loops across the batch."""
+    pair = _batch_last(W.mT), _batch_last(factors.mT)  # as W is stored
+    lines = ((slice(None), i) if axis == -2 else i for i in range(W.shape[-1]))
+    return namespace(W).moveaxis(barrier(add(pair[0][at] * pair[1][at] for at in lines)), 0, -1)
 
 
 class Root(NamedTuple):
@@ -128,7 +129,7 @@ class Root(NamedTuple):
     def whiten(self, v: Vector) -> Vector:
         """`Wᵀ v`."""
         if self.side == 1 and _suits_across(self.blocks[0, 0], v[0]):
-            return [_sum_across(self.blocks[0, 0], v[0].mT)[..., None, :]]
+            return [_sum_across(self.blocks[0, 0], v[0].mT, -2)[..., None, :]]
         if self.side == 1:
             return [vecmat(v[0], self.blocks[0, 0][..., None, :, :])]
         return [add(v[i] * self.blocks[i, j] for i in range(j + 1)) for j in range(self.side)]
@@ -136,7 +137,7 @@ class Root(NamedTuple):
     def apply(self, v: Vector) -> Vector:
         """`W v`."""
         if self.side == 1 and _suits_across(self.blocks[0, 0], v[0]):
-            return [_sum_across(self.blocks[0, 0].mT, v[0].mT)[..., None, :]]
+            return [_sum_across(self.blocks[0, 0], v[0], -1)[..., None, :]]
         if self.side == 1:
             return [matvec(self.blocks[0, 0][..., None, :, :], v[0])]
         columns = range(self.side)
@@ -145,7 +146,7 @@ class Root(NamedTuple):
     def variance(self) -> Vector:
         """The diagonal of `G⁻¹`, with no axis of targets."""
         if self.side == 1 and is_across(W := self.blocks[0, 0]):
-            return [_sum_across(W.mT, W.mT)]
+            return [_sum_across(W, W, -1)]
         if self.side == 1:
             return [dot(self.blocks[0, 0], self.blocks[0, 0])]
         rows = ([self.blocks[i, j] for j in range(i, self.side)] for i in range(self.side))

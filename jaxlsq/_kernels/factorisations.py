@@ -78,17 +78,16 @@ def _invert_upper(R: np.ndarray) -> np.ndarray:
 
 
 def _inverse_cholesky_across(G: Array) -> Array:
-    """Row by row, with the batch on the last axis, for `G = RᵀR`.
+    """Row by row and in place, with the batch on the last axis, for `G = RᵀR`.
 
-    Row i holds that of `R⁻ᵀ` up to the diagonal, and beyond it what later rows still need of R.
+    A finished row holds that of `R⁻ᵀ` up to the diagonal, and then what later rows need of R.
     """
     p, stored = G.shape[-1], lax.optimization_barrier
     index = jnp.arange(p, dtype=jnp.int32)[:, None]
-    gram = jnp.moveaxis(G.reshape(-1, p, p), 0, -1)
 
     def add_row(A: Array, i: Array, most: int) -> tuple[Array, None]:
-        column = stored(lax.dynamic_index_in_dim(A, i, 1, False))
-        row = jnp.where(index >= i, lax.dynamic_index_in_dim(gram, i, 0, False), 0)
+        column = stored(jnp.where(index < i, lax.dynamic_index_in_dim(A, i, 1, False), 0))
+        row = jnp.where(index >= i, lax.dynamic_index_in_dim(A, i, 0, False), 0)
         row = stored(row - sum(column[k : k + 1] * A[k] for k in range(most)))
         pivot = stored(jnp.sqrt(lax.dynamic_index_in_dim(row, i, 0)))
         row = stored(jnp.where(index == i, 1, row) / pivot)
@@ -96,7 +95,7 @@ def _inverse_cholesky_across(G: Array) -> Array:
         A = lax.dynamic_update_index_in_dim(A, 0 * row, i, 1)
         return lax.dynamic_update_index_in_dim(A, row, i, 0), None
 
-    A = jnp.zeros_like(gram)
+    A = jnp.moveaxis(G.reshape(-1, p, p), 0, -1)
     for rows in np.array_split(np.arange(p, dtype=np.int32), math.ceil(p / sizes.ACROSS_ROWS)):
         A, _ = lax.scan(functools.partial(add_row, most=int(rows[-1])), A, rows)
     return A.T.reshape(G.shape)

@@ -101,14 +101,13 @@ FREE_PADDING = 2**14
 # Fewer lanes than this do not fill the vector registers.
 MIN_LANES = 8
 # Scans in one compiled tile, which share the cost of a call, and those that NumPy runs as one.
-# With few columns a scan has many windows, whose results should stay in the cache.
-SCANS_PER_TILE, NARROW_SCANS = 32, 8
+SCANS_PER_TILE, NUMPY_SCANS = 16, 8
 # A trace takes as many series at once as fill this many scans.
 SCANS_OF_TABLES = 2
 # Keeping blocks whole saves a first pass, which costs as much as this share of idle steps.
 WHOLE_BLOCK_WASTE = 1 / 3
 # NumPy's time for a small table goes by its steps, so its lanes are cut shorter, to number so many.
-NUMPY_LANES = 256
+NUMPY_LANES = 128
 # The sums of windows count for this share of their size in the choice to compile.
 WINDOW_WEIGHT = 1 / 2
 # Up to this many rows, a hard window is cheaper to fit on its own than to build from the tree.

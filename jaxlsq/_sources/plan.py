@@ -96,9 +96,9 @@ def plan(
         leave = np.full(size, -1, np.int32)
         leave[step_of_row] = np.where(gone > 0, start, np.int32(-1))
         several = np.flatnonzero(gone > 1)
-        row, each = several.repeat(gone[several]), gone[several]
-        later = np.arange(len(row)) - (each.cumsum() - each).repeat(each)
-        leave[step_of_row[row] + later] = start[row] + later
+        rows, each = several.repeat(gone[several]), gone[several]
+        later = np.arange(len(rows)) - (each.cumsum() - each).repeat(each)
+        leave[step_of_row[rows] + later] = start[rows] + later
     if decays:
         now = np.arange(n, dtype=np.int32).repeat(counts)
         times = Times(now, np.roll(now, 1), first.repeat(lengths))

@@ -149,12 +149,10 @@ class Windows:
 
     def _scanned(self, compiles: bool) -> Iterator[Piece]:
         table, spec, clock, tuning = self.table, self.spec, self.clock, sizes.CPU
-        is_narrow, group = self.features <= sizes.FUSED_COLUMNS, 1
-        if compiles:
-            group = sizes.NARROW_SCANS if is_narrow else sizes.SCANS_PER_TILE
-        else:
+        group = sizes.SCANS_PER_TILE if compiles else 1
+        if not compiles:
             # Matrices that are not unrolled are large enough to fill the cache one scan at a time.
-            width = sizes.NARROW_SCANS if is_narrow else 1
+            width = sizes.NUMPY_SCANS if self.features <= sizes.FUSED_COLUMNS else 1
             lane = min(tuning.lane, math.ceil(len(self.start) / sizes.NUMPY_LANES))
             tuning = tuning._replace(lane=lane, scan_bytes=width * tuning.scan_bytes)
         shape = Packing.of(table), table.dtype, tuning
