@@ -9,6 +9,7 @@ from .._kernels import trees
 from .._kernels.arrays import Array, constant, finite, join, lift, nonzero, only, pad
 from .._kernels.lazy import jnp
 from .._kernels.products import dot, einsum, matvec, vecmat
+from .._kernels.trees import static
 from .._sources.dense import Dense
 from .._stages.normal import common_shift
 from .._stages.packed import Packed
@@ -107,6 +108,10 @@ class Design:
     def penalise(self, v: Array) -> Array | float:
         return 0.0 if self.ridge is None else self.ridge * v
 
+    def gradient(self, coef: Array) -> Array:
+        """g, which is zero at the solution."""
+        return self.adjoint(self.residual(coef)) - self.penalise(coef)
+
     def gram(self, v: Array) -> Array:
         """`G v`."""
         return self.adjoint(self.centre(self.forward(v))) + self.penalise(v)
@@ -149,10 +154,11 @@ class GramDesign(Design):
     xy: Array  # [..., k, p]
     yy: Array  # [..., k]
     logs: Array  # [..., 1]: Σ log w
+    is_rebased: bool = static()
 
     @classmethod
-    def of_sums(cls, sums: Packed, basis: Basis, spec: Spec) -> "GramDesign":
-        p = sums.packing.p
+    def of_sums(cls, sums: Packed, given: Basis | None, spec: Spec) -> "GramDesign":
+        p, basis = sums.packing.p, given or Basis.unchanged(sums)
         U, C = basis.U[..., :p], basis.U[..., p:].mT
         X = pad(U, -2, before=1, after=1)[:, None]
         y = join([pad(C, -1, before=1), jnp.ones_like(C[..., :1])])
@@ -162,7 +168,8 @@ class GramDesign(Design):
             shift = (basis.origin[:, :p] + vecmat(constant(sums.anchor[:p].T), U))[:, None]
         shared = sums.weight, sums.x, sums.xx, sums.log_weights
         weight, qx, xx, logs = (a[:, None] for a in shared)
-        return cls(X, y, None, ridge, shift, weight, qx, sums.y, xx, sums.xy, sums.yy, logs)
+        moments = weight, qx, sums.y, xx, sums.xy, sums.yy, logs
+        return cls(X, y, None, ridge, shift, *moments, is_rebased=given is not None)
 
     def without_targets(self) -> Self:
         """For combinations of `[1, x]` alone."""
@@ -188,8 +195,10 @@ class GramDesign(Design):
         first, last = self._total(one, x, y), self.qy * one + dot(self.xy, x) + self.yy * y
         return join([first[..., None], self._with_features(one, x, y), last[..., None]])
 
-    def slope(self, coef: Array) -> Array:
-        """`adjoint(residual(coef)) − penalise(coef)` if q is z itself, without products by U."""
+    def gradient(self, coef: Array) -> Array:
+        if self.is_rebased:
+            return super().gradient(coef)
+        # X and y only pick their own columns, so the residual is `[one, −coef, 1]`.
         y = jnp.ones_like(self.qy)
         mean = self._total(0, -coef, y) / nonzero(self.weight)
         one = jnp.zeros_like(y) if self.shift is None else -mean
