@@ -118,16 +118,16 @@ def fit_rolling(
         call, min_obs=_read_min_obs(min_obs, series.rows, call.p + call.intercept)
     )
 
-    sums, dtype, plan, rounds = packing(max(call.p, 1), targets), call.layout.dtype, None, 0
-    if is_traced(call):
-        tables = tables_in_tile(tables, call.n * sums.count * dtype.itemsize)
-    stacked = series.repeated(tables)
+    sums, dtype, traced = packing(max(call.p, 1), targets), call.layout.dtype, is_traced(call)
+    at_once = tables_in_tile(tables, call.n * sums.count * dtype.itemsize) if traced else tables
+    stacked, plan, rounds, is_in_step = series.repeated(at_once), None, 0, False
     clock = stacked.clock and Clock.of(*stacked.clock, dtype)
-    if is_traced(call):
+    if traced:
         plan = plan_scans(stacked.start, sums, dtype, device_tuning(), decays=clock is not None)
         # Spare rounds are cheap, and let other windows reuse the compiled code.
         rounds = 4 * math.ceil(plan.rounds / 4)
-    job = _Rolling(solver, call.cov, rounds, tables)
+        is_in_step = stacked.order is None and bool(plan.step_of_row[-1] < len(stacked.start))
+    job = _Rolling(solver, call.cov, rounds, is_in_step, at_once)
     arrays = stacked._replace(clock=None, rows=None, heads=None)
     solved = execute(job, call, arrays, clock, plan, follows_sharding=False)
     if not call.layout.device:
@@ -152,6 +152,7 @@ class _Rolling:
     method: Method
     cov: Kind
     rounds: int
+    is_in_step: bool
     tables: int  # that are stacked and solved at once
 
     def __call__(
@@ -176,7 +177,7 @@ class _Rolling:
         given, options = _as_table(source, shape, series)
         given = given if plan is not None else trees.map(np.ascontiguousarray, given)
         table, spec = with_features(given, options)
-        schedule = Schedule(series.start, series.order, plan, self.rounds)
+        schedule = Schedule(series.start, series.order, plan, self.rounds, self.is_in_step)
         if clock is None:
             solved = self._solve(schedule, table, spec, None)
         else:

@@ -106,8 +106,8 @@ SCANS_PER_TILE, NUMPY_SCANS = 16, 8
 SCANS_OF_TABLES = 2
 # Keeping blocks whole saves a first pass, which costs as much as this share of idle steps.
 WHOLE_BLOCK_WASTE = 1 / 3
-# NumPy's time for a small table goes by its steps, so its lanes are cut shorter, to number so many.
-NUMPY_LANES = 128
+# NumPy's time for a small table goes by its steps, so it gets so many lanes, down to this length.
+NUMPY_LANES, MIN_LANE = 128, 8
 # The sums of windows count for this share of their size in the choice to compile.
 WINDOW_WEIGHT = 1 / 2
 # Up to this many rows, a hard window is cheaper to fit on its own than to build from the tree.

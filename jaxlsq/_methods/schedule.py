@@ -14,7 +14,7 @@ from .._sources.clock import Clock
 from .._sources.plan import Plan
 from .._sources.summed import Spans, Summed
 from .._sources.tree import Tree
-from .._sources.windows import Windows, all_window_sums
+from .._sources.windows import Windows, all_window_sums, traced_steps
 from .._stages.rows import Rows
 from .._stages.solved import Solved
 from .._stages.spec import Spec
@@ -30,6 +30,7 @@ class Schedule(NamedTuple):
     order: Array | None
     plan: Plan | None
     rounds: int
+    is_in_step: bool  # whether the windows are the first steps of the plan, in order
 
     def by_problem(self, values: Array) -> Array:
         """From a value for each position to one for each window, in the order of the rows."""
@@ -59,7 +60,13 @@ class Schedule(NamedTuple):
         assert self.plan is not None
         position = self.by_problem(jnp.arange(len(self.start), dtype=jnp.int32))
         add_up = functools.partial(all_window_sums, rounds=self.rounds)
-        given = {"spec": spec, "clock": clock, "plan": self.plan, "position": position}
+        step = None if self.is_in_step else self.plan.step_of_row[position]
+        given = {
+            "spec": spec,
+            "clock": clock,
+            "steps": traced_steps(self.plan, table),
+            "step": step,
+        }
         sharing = Sharing.of_windows(self.plan.heads, position)
         shared = Table(table, jax.tree_util.Partial(add_up, **given), sharing)
         return shared, (None, self.start[position], position + 1)

@@ -12,7 +12,7 @@ from .._runners.picking import flatten, spread
 from .._runners.traced import Traced
 from .._sources.clock import Clock
 from .._sources.dense import Dense
-from .._sources.scatter import group_sums, sorted_runs
+from .._sources.scatter import Dealt, group_sums, sorted_runs
 from .._sources.summed import Spans, Summed
 from .._sources.tree import Tree
 from .._stages.rows import Rows
@@ -32,9 +32,9 @@ def solve_scattered(given: Rows, options: Spec, codes: Array, count: int, method
 
     def of_targets(Y: Array) -> Solved:
         spans = functools.partial(sorted_runs, codes, count)
-        add_up = functools.partial(group_sums, groups=count)
-        add_up = jax.tree_util.Partial(add_up, spec=spec, codes=codes)
-        summed = Table(table.replace(Y=Y), add_up, Sharing.of_groups(codes, count))
+        rows = table.replace(Y=Y)
+        add_up = jax.tree_util.Partial(group_sums, spec=spec, dealt=Dealt.of(rows, codes, count))
+        summed = Table(rows, add_up, Sharing.of_groups(codes, count))
         return solve_sums(summed, spec, None, spans, method)
 
     if table.Y.shape[1] == 0 or has_targets_apart(table):

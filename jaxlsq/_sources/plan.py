@@ -57,11 +57,12 @@ def plan(
     shape_for: Callable[[int], tuple[int, int]],
     *,
     decays: bool,
+    may_pad: bool,
 ) -> Plan:
     """Plan the scans for starts that never fall.
 
     `shape_for(count)` gives the shape `(scans, lanes)` that holds at least `count` lanes, each of
-    `lane` steps.
+    `lane` steps. Only if it `may_pad` them do scans hold whole blocks.
     """
     n = len(start)
     # A block lasts as long as its first row stays in the window.
@@ -76,7 +77,7 @@ def plan(
     counts = np.maximum(gone, 1)
     lengths = np.add.reduceat(counts, first)
     capacity = lane * shape_for(math.ceil(lengths.sum() / lane))[1]
-    padding = _padding(lengths, capacity) if gone.any() and not decays else None
+    padding = _padding(lengths, capacity) if may_pad and gone.any() and not decays else None
     rounds = (int(lengths.max()) // lane + 1).bit_length()
     if padding is not None:
         counts[first[1:] - 1] += padding[:-1]

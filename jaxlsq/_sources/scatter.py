@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Callable
+from typing import NamedTuple
 
 from .._kernels import sizes
 from .._kernels.arrays import Array
@@ -15,48 +16,56 @@ from .._stages.rows import Rows
 from .._stages.spec import Spec
 
 
-def group_sums(table: Rows, spec: Spec, codes: Array, groups: int) -> Packed:
-    """The sums of each group, about one of its own rows. The code `groups` leaves a row out."""
+class Dealt(NamedTuple):
+    """Where the rows of a table go, whatever basis they are taken in."""
+
+    codes: Array  # each row's group; their count leaves it out
+    anchors: Array  # for each group, the row that its sums are taken about, or −1
+    slots: list[Array]  # for each round of adding, the slot that each term goes to
+
+    @classmethod
+    def of(cls, table: Rows, codes: Array, groups: int) -> "Dealt":
+        index = jnp.arange(len(codes), dtype=jnp.int32)
+        good = jnp.where(table.is_sound(with_targets=False) & table.counts(), index, -1)
+        last = jnp.full(groups, -1, jnp.int32).at[codes].max(good, mode="drop")
+        return cls(codes, last, _slots(codes, groups, len(codes)))
+
+
+def group_sums(table: Rows, spec: Spec, dealt: Dealt) -> Packed:
+    """The sums of each group, about one of its own rows."""
 
     def terms_at(index: Array) -> Terms:
         return Terms.of(packed.gather(table, index), likelihood=spec.likelihood)
 
-    n, packing = len(table.X), Packing.of(table)
-    index = jnp.arange(n, dtype=jnp.int32)
-    good = jnp.where(terms_at(index).w > 0, index, -1)
-    last = jnp.full(groups, -1, jnp.int32).at[codes].max(good, mode="drop")
+    (codes, last, slots), packing = dealt, Packing.of(table)
     anchor = lax.stop_gradient(jnp.where(((last >= 0) & spec.intercept)[None], terms_at(last).z, 0))
 
     def products(index: Array) -> Array:
         return packing.multiply(terms_at(index).factors(anchor[:, codes[index]])).T
 
     blank = varying_like(jnp.zeros(packing.count, table.dtype), table, codes)
-    return Packed(_add_up(products, codes, groups, n, blank).T, anchor, packing)
+    counts = [len(a) for a in (*slots[1:], last)]
+    totals = _scatter(products, slots[0], counts[0], blank)
+    for slot, count in zip(slots[1:], counts[1:], strict=True):
+        totals = jnp.broadcast_to(blank, (count, len(blank))).at[slot].add(totals, mode="drop")
+    return Packed(totals.T, anchor, packing)
 
 
-def _add_up(
-    terms: Callable[[Array], Array], codes: Array, groups: int, most: int, blank: Array
-) -> Array:
-    """Sum `terms(i)` by `codes[i]`, for groups of at `most` so many terms.
+def _slots(codes: Array, groups: int, most: int) -> list[Array]:
+    """`Dealt.slots`, for groups of at `most` so many terms.
 
     Rounding grows with the length of a running sum, so a long group is dealt at random into short
     ones, whose totals are then added in the same way.
     """
-    serial = sizes.SCATTER_ROWS
+    serial, n = sizes.SCATTER_ROWS, len(codes)
     if most <= serial:
-        return _scatter(terms, codes, groups, blank)
-    n = len(codes)
-    counts = count_codes(codes, groups)
-    parts, slots = (
-        (counts + serial - 1) // serial,
-        n // serial + groups,
-    )
+        return [codes]
+    parts, slots = (count_codes(codes, groups) + serial - 1) // serial, n // serial + groups
     ends = parts.cumsum(dtype=jnp.int32)
     deal = (_scramble(jnp.arange(n, dtype=jnp.uint32)) >> 1).astype(jnp.int32)
     slot = jnp.where(codes < groups, ends[codes] - 1 - deal % jnp.maximum(parts[codes], 1), slots)
-    totals = _scatter(terms, slot, slots, blank)
     owner = count_codes(ends, slots).cumsum(dtype=jnp.int32)
-    return _add_up(lambda i: totals[i], owner, groups, math.ceil(most / serial), blank)
+    return [slot, *_slots(owner, groups, math.ceil(most / serial))]
 
 
 def _scramble(bits: Array) -> Array:

@@ -10,7 +10,7 @@ from typing import ClassVar
 import numpy as np
 
 from .._kernels import sizes, trees
-from .._kernels.arrays import Array, barrier
+from .._kernels.arrays import Array, barrier, constant
 from .._kernels.gram import Moments
 from .._kernels.lazy import jnp, lax
 from .._kernels.trees import static
@@ -38,6 +38,7 @@ def plan_scans(
     tuning: sizes.Tuning,
     *,
     decays: bool,
+    may_pad: bool = False,
     group: int = 1,
 ) -> Plan:
     """For scans whose number is a multiple of `group`."""
@@ -50,23 +51,33 @@ def plan_scans(
         lanes = min(most, least * math.ceil(count / least))
         return group * math.ceil(count / (lanes * group)), lanes
 
-    return plan(start, tuning.lane, shape_for, decays=decays)
+    return plan(start, tuning.lane, shape_for, decays=decays, may_pad=may_pad)
+
+
+def traced_steps(plan: Plan, table: Rows) -> Steps:
+    """`anchored_steps`, inside a trace."""
+    # Under `jit` the plan is a constant, on which XLA's compiler would compute for seconds.
+    steps = trees.map(barrier, trees.map(jnp.asarray, plan.steps))
+    return anchored_steps(plan._replace(steps=steps), constant(table))
 
 
 def all_window_sums(
-    table: Rows, spec: Spec, clock: Clock | None, plan: Plan, rounds: int, position: Array
+    table: Rows, spec: Spec, clock: Clock | None, steps: Steps, rounds: int, step: Array | None
 ) -> Packed:
-    """`[count, windows]`: those that end at each `position`, inside a trace, with derivatives."""
-    # Under `jit` the plan is a constant, on which XLA's compiler would compute for seconds.
-    plan = plan._replace(steps=trees.map(barrier, trees.map(jnp.asarray, plan.steps)))
-    steps, position = anchored_steps(plan, table), barrier(position)
+    """`[count, windows]`, inside a trace, with derivatives.
+
+    Each window has its `step`, unless they are the first steps in order.
+    """
 
     def visit(scan: tuple[Steps, Handover]) -> Packed:
         return window_sums(Lanes.of(table, spec, clock, *scan), spec, rounds)
 
-    sums = flattened(map_stacked(visit, (steps, hand_over(table, spec, clock, steps, rounds))))
-    place = places(plan.step_of_row[position], steps.enter.shape)
-    return trees.map(lambda a: take(a.T, place).T, sums)
+    def by_window(a: Array) -> Array:
+        a = a.transpose(1, 0, 3, 2).reshape(a.shape[1], -1)
+        return a[:, : len(table.X)] if step is None else take(a.T, barrier(step)).T
+
+    handed = hand_over(table, spec, clock, steps, rounds)
+    return trees.map(by_window, map_stacked(visit, (steps, handed)))
 
 
 @trees.register
@@ -153,10 +164,10 @@ class Windows:
         if not compiles:
             # Matrices that are not unrolled are large enough to fill the cache one scan at a time.
             width = sizes.NUMPY_SCANS if self.features <= sizes.FUSED_COLUMNS else 1
-            lane = min(tuning.lane, math.ceil(len(self.start) / sizes.NUMPY_LANES))
+            lane = min(tuning.lane, max(len(self.start) // sizes.NUMPY_LANES, sizes.MIN_LANE))
             tuning = tuning._replace(lane=lane, scan_bytes=width * tuning.scan_bytes)
         shape = Packing.of(table), table.dtype, tuning
-        found = plan_scans(self.start, *shape, decays=clock is not None, group=group)
+        found = plan_scans(self.start, *shape, decays=clock is not None, may_pad=True, group=group)
         # Compiled code should suit any window.
         rounds = found.steps.enter.shape[1].bit_length() if compiles else found.rounds
         steps = anchored_steps(found, table)
