@@ -194,8 +194,9 @@ def textbook_stderr(X, y, weights):
 
 
 @pytest.mark.parametrize("route", ["groups", "expanding"])
-def test_sums_that_cancel_in_float32_keep_their_derivatives(route):
+def test_sums_that_cancel_in_float32_keep_their_derivatives(route, monkeypatch):
     """With noise of 1e-3, rss is a millionth of the sums, and a dense fit keeps 1e-4 of each."""
+    monkeypatch.setattr(sizes, "SCANS_OF_TABLES", 1 / 16)  # Three series make two tiles.
     (u, e), row = np.random.default_rng(0).normal(size=(2, 200)), np.arange(200)
     quiet = 1 + 2 * u + 1e-3 * e
     targets = {

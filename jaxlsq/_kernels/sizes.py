@@ -98,6 +98,8 @@ NARROW_RIDGE_COLUMNS = 32
 
 # Padding groups by this many rows in all costs less than one more tile.
 FREE_PADDING = 2**14
+# Up to this many sums of a group, writing out each product compiles as soon as gathering does.
+UNROLLED_SUMS = 32
 # Fewer lanes than this do not fill the vector registers.
 MIN_LANES = 8
 # Scans in one compiled tile, which share the cost of a call, and those that NumPy runs as one.

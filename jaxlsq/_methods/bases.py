@@ -223,7 +223,8 @@ def _in_bases(rows: Rows, bases: Basis, owner: Array) -> Rows:
 
     @jax.checkpoint  # Otherwise reverse mode would keep a copy of U for each row.
     def step(z: Array, k: Array) -> Array:
-        return z - only((index > k)[None], bases.U[owner, k], 0) * finite(z[:, k, None])
+        return z - only((index > k)[None], bases.U[owner, k], 0) * z[:, k, None]
 
-    q = fold(step, z, index[:p])
+    # The steps are linear, so reverse mode keeps none of them.
+    q = only(jnp.isfinite(z), fold(step, finite(z), index[:p]), constant(z))
     return rows.replace(X=q[:, :p], Y=q[:, p:])

@@ -61,12 +61,8 @@ class Schedule(NamedTuple):
         position = self.by_problem(jnp.arange(len(self.start), dtype=jnp.int32))
         add_up = functools.partial(all_window_sums, rounds=self.rounds)
         step = None if self.is_in_step else self.plan.step_of_row[position]
-        given = {
-            "spec": spec,
-            "clock": clock,
-            "steps": traced_steps(self.plan, table),
-            "step": step,
-        }
+        steps = traced_steps(self.plan, table)
+        given = {"spec": spec, "clock": clock, "steps": steps, "step": step}
         sharing = Sharing.of_windows(self.plan.heads, position)
         shared = Table(table, jax.tree_util.Partial(add_up, **given), sharing)
         return shared, (None, self.start[position], position + 1)

@@ -41,7 +41,7 @@ def group_sums(table: Rows, spec: Spec, dealt: Dealt) -> Packed:
     anchor = lax.stop_gradient(jnp.where(((last >= 0) & spec.intercept)[None], terms_at(last).z, 0))
 
     def products(index: Array) -> Array:
-        return packing.multiply(terms_at(index).factors(anchor[:, codes[index]])).T
+        return packing.multiply_apart(terms_at(index).factors(anchor[:, codes[index]])).T
 
     blank = varying_like(jnp.zeros(packing.count, table.dtype), table, codes)
     counts = [len(a) for a in (*slots[1:], last)]

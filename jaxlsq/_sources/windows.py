@@ -73,7 +73,7 @@ def all_window_sums(
         return window_sums(Lanes.of(table, spec, clock, *scan), spec, rounds)
 
     def by_window(a: Array) -> Array:
-        a = a.transpose(1, 0, 3, 2).reshape(a.shape[1], -1)
+        a = a.swapaxes(0, 1).mT.reshape(a.shape[1], -1)
         return a[:, : len(table.X)] if step is None else take(a.T, barrier(step)).T
 
     handed = hand_over(table, spec, clock, steps, rounds)

@@ -11,7 +11,7 @@ from typing import NamedTuple, cast
 
 import numpy as np
 
-from .._kernels import blocks, trees
+from .._kernels import blocks, sizes, trees
 from .._kernels.arrays import Array, constant, finite, is_jax, namespace, nonzero, only
 from .._kernels.gram import Moments
 from .._kernels.lazy import JaxArray
@@ -78,6 +78,14 @@ class Packing:
     def multiply(self, factors: Array) -> Array:
         """`[count, ...]`: what each row adds to the sums, from its `Terms.factors`."""
         return factors[self.left] * factors[self.right]
+
+    def multiply_apart(self, factors: Array) -> Array:
+        """`multiply`, for many rows at once. Reverse mode would turn its gathers into scatters."""
+        if self.count > sizes.UNROLLED_SUMS:
+            return self.multiply(factors)
+        xp, pairs = namespace(factors), zip(self.left, self.right, strict=True)
+        each = xp.unstack(factors)
+        return xp.stack([each[left] * each[right] for left, right in pairs])
 
     def fade(self, totals: Array, decay: Array | None) -> Array:
         """The sums after every weight has been multiplied by `decay`."""
