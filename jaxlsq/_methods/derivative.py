@@ -26,7 +26,7 @@ from .._kernels.arrays import (
 )
 from .._kernels.factorisations import inverse_cholesky, svd
 from .._kernels.lazy import jax, jnp, lax
-from .._kernels.loops import any_in_batch, varying_like
+from .._kernels.loops import any_in_batch, if_any, varying_like
 from .._kernels.products import dot, identity_like, matmul, matvec, vecmat
 from .._runners.traced import Traced
 from .._sources.dense import Dense
@@ -36,7 +36,7 @@ from .._stages.rows import Drop
 from .._stages.solved import Factor, Solved
 from .._stages.spec import Keep, Spec
 from .._stages.wide import Centred, row_system
-from .bases import Table, rebased_sums
+from .bases import Table, cancels, rebased_sums
 from .batching import batched
 from .deferred import differentiable, implicit, vanishing
 from .design import Design, GramDesign, without_fills
@@ -128,9 +128,24 @@ def _from_rows(data: tuple[Solved, Dense]) -> Fields:
 def _from_sums(data: tuple[Solved, Packed, Table, Spec]) -> Fields:
     (solved, sums, table, spec), failed = data, _failed(data[0])
     table = table._replace(rows=without_fills(table.rows))
-    design = varying_like(GramDesign.of_sums(*rebased_sums(table, sums, spec), spec))
-    coef = coef_model(lambda _: design, solved.factor, choose(failed, 0, solved.coef), failed)
-    return _models(solved, spec, design, design, coef)
+    doubtful, start = cancels(sums, solved, spec), choose(failed, 0, solved.coef)
+
+    def models(design: GramDesign, factor: Factor) -> Fields:
+        design = varying_like(design)
+        coef = coef_model(lambda _: design, factor, start, failed)
+        return varying_like(_models(solved, spec, design.without_targets(), design, coef), design)
+
+    @jax.checkpoint
+    def rebased() -> Fields:
+        design = GramDesign.of_sums(*rebased_sums(table, sums, doubtful, spec), spec)
+        return models(design, solved.factor)
+
+    @jax.checkpoint
+    def as_summed() -> Fields:
+        moving = differentiable(sums.finite(), lambda table: table.add_up(table.rows), table)
+        return models(GramDesign.of_sums(moving, None, spec), solved.factor._replace(cond=None))
+
+    return if_any(doubtful, rebased, as_summed)
 
 
 def _models(solved: Solved, spec: Spec, shared: Design, design: Design, coef: Array) -> Fields:

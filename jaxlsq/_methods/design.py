@@ -6,9 +6,10 @@ from typing import Self
 import numpy as np
 
 from .._kernels import trees
-from .._kernels.arrays import Array, constant, finite, lift, nonzero, only, pad
+from .._kernels.arrays import Array, constant, finite, join, lift, nonzero, only, pad
 from .._kernels.lazy import jnp
 from .._kernels.products import dot, einsum, matvec, vecmat
+from .._kernels.trees import static
 from .._sources.dense import Dense
 from .._stages.normal import common_shift
 from .._stages.packed import Packed
@@ -142,33 +143,69 @@ class Design:
 class GramDesign(Design):
     """A design known only by the Gram matrix of `[1, q]`, a basis for the columns `[1, x, y]`.
 
-    A vector over the rows is held as its combination of that basis, and so are X and y.
+    A vector over the rows is held as its combination of that basis, and so are X and y. Its last
+    entry goes with the q of its own target.
     """
 
-    G: Array  # [..., p + 2, p + 2]
-    logs: Array  # [...]: Σ log w
+    weight: Array  # [..., 1]
+    qx: Array  # [..., 1, p]: Σ w q over the columns that stand for x
+    qy: Array  # [..., k]: the same for y
+    xx: Array  # [..., 1, p, p]: and the sums of their products
+    xy: Array  # [..., k, p]
+    yy: Array  # [..., k]
+    logs: Array  # [..., 1]: Σ log w
+    is_rebased: bool = static()
 
     @classmethod
-    def of_sums(cls, sums: Packed, basis: Basis, spec: Spec) -> "GramDesign":
-        G, columns = finite(sums.gram())[:, None], pad(basis.U, -2, before=1)[:, None]
+    def of_sums(cls, sums: Packed, given: Basis | None, spec: Spec) -> "GramDesign":
+        p, basis = sums.packing.p, given or Basis.unchanged(sums)
+        U, C = basis.U[..., :p], basis.U[..., p:].mT
+        X = pad(U, -2, before=1, after=1)[:, None]
+        y = join([pad(C, -1, before=1), jnp.ones_like(C[..., :1])])
         ridge = None if spec.ridge is None else finite(spec.ridge)[..., None, :]
         shift = None
         if spec.intercept:
-            shift = (basis.origin + vecmat(constant(sums.anchor.T), basis.U))[:, None, :-1]
-        X, y, logs = columns[..., :-1], columns[..., -1], sums.log_weights[:, None]
-        return cls(X, y, None, ridge, shift, G, logs)
+            shift = (basis.origin[:, :p] + vecmat(constant(sums.anchor[:p].T), U))[:, None]
+        shared = sums.weight, sums.x, sums.xx, sums.log_weights
+        weight, qx, xx, logs = (a[:, None] for a in shared)
+        moments = weight, qx, sums.y, xx, sums.xy, sums.yy, logs
+        return cls(X, y, None, ridge, shift, *moments, is_rebased=given is not None)
+
+    def without_targets(self) -> Self:
+        """For combinations of `[1, x]` alone."""
+        none = jnp.zeros_like(self.weight)
+        return dataclasses.replace(self, qy=none, xy=jnp.zeros_like(self.qx), yy=none)
 
     def total_weight(self) -> Array:
-        return self.G[..., 0, 0]
+        return self.weight
 
     def log_weights(self) -> Array:
         return self.logs
 
+    def _total(self, one: Array | float, x: Array, y: Array | float) -> Array:
+        """Σ w u, for the u with these parts."""
+        return self.weight * one + dot(self.qx, x) + self.qy * y
+
+    def _with_features(self, one: Array, x: Array, y: Array) -> Array:
+        """Its products with the q that stand for x."""
+        return self.qx * one[..., None] + matvec(self.xx, x) + self.xy * y[..., None]
+
     def weigh(self, u: Array) -> Array:
-        return matvec(self.G, u)
+        one, x, y = u[..., 0], u[..., 1:-1], u[..., -1]
+        first, last = self._total(one, x, y), self.qy * one + dot(self.xy, x) + self.yy * y
+        return join([first[..., None], self._with_features(one, x, y), last[..., None]])
+
+    def gradient(self, coef: Array) -> Array:
+        if self.is_rebased:
+            return super().gradient(coef)
+        # X and y only pick their own columns, so the residual is `[one, −coef, 1]`.
+        y = jnp.ones_like(self.qy)
+        mean = self._total(0, -coef, y) / nonzero(self.weight)
+        one = jnp.zeros_like(y) if self.shift is None else -mean
+        return self._with_features(one, -coef, y) - self.penalise(coef)
 
     def mean(self, u: Array) -> Array:
-        return self.weigh(u)[..., 0] / nonzero(self.total_weight())
+        return self._total(u[..., 0], u[..., 1:-1], u[..., -1]) / nonzero(self.weight)
 
     def centre(self, u: Array) -> Array:
         if self.shift is None:
@@ -177,7 +214,9 @@ class GramDesign(Design):
         return u - jnp.where(lift(is_first, u.ndim), self.mean(u)[..., None], 0)
 
     def column_means(self) -> Array:
-        return vecmat(self.G[..., 0, :], self.X) / nonzero(self.total_weight())[..., None]
+        return vecmat(self.qx, self.X[..., 1:-1, :]) / nonzero(self.weight)[..., None]
 
     def for_several(self) -> Self:
-        return dataclasses.replace(self, G=self.G[..., None, :, :])
+        axis, names = self.weight.ndim, ("weight", "qx", "qy", "xx", "xy", "yy")
+        lifted = {name: jnp.expand_dims(getattr(self, name), axis) for name in names}
+        return dataclasses.replace(self, **lifted)

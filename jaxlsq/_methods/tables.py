@@ -1,15 +1,18 @@
 """Solve problems that share one table of rows, from sums that are made for all of them at once."""
 
 import functools
+import math
 from collections.abc import Callable
 
-from .._kernels import trees
+from .._kernels import sizes, trees
 from .._kernels.arrays import Array, constant
 from .._kernels.lazy import jax, jnp, lax
+from .._kernels.platforms import device_tuning
+from .._runners.picking import flatten, spread
 from .._runners.traced import Traced
 from .._sources.clock import Clock
 from .._sources.dense import Dense
-from .._sources.scatter import group_sums, sorted_runs
+from .._sources.scatter import Dealt, group_sums, sorted_runs
 from .._sources.summed import Spans, Summed
 from .._sources.tree import Tree
 from .._stages.rows import Rows
@@ -18,6 +21,7 @@ from .._stages.spec import Keep, Spec
 from .bases import Sharing, Table
 from .derivative import with_derivatives_of_sums
 from .solve import Method, without_blank_feature
+from .targets import has_targets_apart
 
 
 def solve_scattered(given: Rows, options: Spec, codes: Array, count: int, method: Method) -> Solved:
@@ -26,18 +30,18 @@ def solve_scattered(given: Rows, options: Spec, codes: Array, count: int, method
     inside = (codes >= 0) & (codes <= min(count - 1, jnp.iinfo(codes.dtype).max))
     codes = jnp.where(inside, codes.astype(jnp.int32), count)
 
-    def of_target(y: Array) -> Solved:
-        rows = table.replace(Y=y[:, None])
+    def of_targets(Y: Array) -> Solved:
         spans = functools.partial(sorted_runs, codes, count)
-        add_up = functools.partial(group_sums, groups=count)
-        add_up = jax.tree_util.Partial(add_up, spec=spec, codes=codes)
+        rows = table.replace(Y=Y)
+        add_up = jax.tree_util.Partial(group_sums, spec=spec, dealt=Dealt.of(rows, codes, count))
         summed = Table(rows, add_up, Sharing.of_groups(codes, count))
         return solve_sums(summed, spec, None, spans, method)
 
-    if table.Y.shape[1] == 1:
-        solved = of_target(table.Y[:, 0])
+    if table.Y.shape[1] == 0 or has_targets_apart(table):
+        solved = lax.map(of_targets, table.Y.T[..., None])
+        solved = trees.map(lambda a: a[:, :, 0].swapaxes(0, 1), solved)
     else:
-        solved = trees.map(lambda a: a[:, :, 0].swapaxes(0, 1), lax.map(of_target, table.Y.T))
+        solved = of_targets(table.Y)
     solved = solved._replace(ridge=None if options.ridge is None else options.ridge[:, None])
     return as_given(solved, given)
 
@@ -55,6 +59,33 @@ def solve_sums(
     source = Summed(constant(sums), constant(spec), Tree.blank(rows, None, clock), spans)
     solved = method.solve(Traced(source), Keep.COVARIANCE)
     return with_derivatives_of_sums(solved, constant(sums), table, spec).trimmed(spec.keep)
+
+
+def tables_in_tile(count: int, each: int) -> int:
+    """How many of `count` tables a trace takes at once, if `each` has so many bytes of sums."""
+    most = max(sizes.SCANS_OF_TABLES * device_tuning().scan_bytes // max(each, 1), 1)
+    return count and math.ceil(count / math.ceil(count / most))
+
+
+def map_tables(solve: Callable[[Dense], Solved], source: Dense, *, size: int) -> Solved:
+    """`solve(source)`, for `size` tables at a time, whose derivatives then stay in the cache too.
+
+    `Traced.map` would slice inside its loop, so that each step of reverse mode filled the whole X.
+    """
+    batch, count = source.batch, math.prod(source.batch)
+    if size >= count:
+        return solve(source)
+    tiles = math.ceil(count / size)
+
+    def stacked(a: Array) -> Array:
+        rest = a.shape[len(batch) :]
+        a = flatten(spread(a, batch), batch)
+        return jnp.concatenate([a, a[: tiles * size - count]]).reshape(tiles, size, *rest)
+
+    def joined(a: Array) -> Array:
+        return a.reshape(tiles * size, *a.shape[2:])[:count].reshape(batch + a.shape[2:])
+
+    return trees.map(joined, lax.map(solve, trees.map(stacked, source)))
 
 
 def with_features(table: Rows, spec: Spec) -> tuple[Rows, Spec]:

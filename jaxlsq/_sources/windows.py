@@ -10,16 +10,16 @@ from typing import ClassVar
 import numpy as np
 
 from .._kernels import sizes, trees
-from .._kernels.arrays import Array, barrier, power_of_two
+from .._kernels.arrays import Array, barrier, constant
 from .._kernels.gram import Moments
 from .._kernels.lazy import jnp, lax
+from .._kernels.trees import static
 from .._runners.buffers import Buffers
 from .._runners.passes import map_stacked
 from .._runners.picking import pick
 from .._runners.runner import Piece, Span, Work
-from .._stages import packed
 from .._stages.error import Summing
-from .._stages.packed import Packed
+from .._stages.packed import Packed, Packing, take
 from .._stages.rows import Origin, Rows
 from .._stages.spec import Spec
 from .clock import Clock
@@ -33,37 +33,51 @@ from .tree import Tree
 
 def plan_scans(
     start: np.ndarray,
-    p: int,
+    packing: Packing,
     dtype: np.dtype,
     tuning: sizes.Tuning,
     *,
     decays: bool,
-    width: int = 1,
+    may_pad: bool = False,
     group: int = 1,
 ) -> Plan:
-    """For scans of `width` times the usual lanes, whose number is a multiple of `group`."""
-    most = width * tuning.scan_bytes // (packed.count(p) * tuning.lane * dtype.itemsize)
+    """For scans whose number is a multiple of `group`."""
+    least = sizes.MIN_LANES
+    most = tuning.scan_bytes // (packing.count * tuning.lane * dtype.itemsize)
+    # With an odd multiple, the sums of one window do not compete for the same lines of the cache.
+    most = least * (most // least | 1)
 
     def shape_for(count: int) -> tuple[int, int]:
-        lanes = max(power_of_two(min(most + 1, count)), sizes.MIN_LANES)
+        lanes = min(most, least * math.ceil(count / least))
         return group * math.ceil(count / (lanes * group)), lanes
 
-    return plan(start, tuning.lane, shape_for, decays=decays)
+    return plan(start, tuning.lane, shape_for, decays=decays, may_pad=may_pad)
+
+
+def traced_steps(plan: Plan, table: Rows) -> Steps:
+    """`anchored_steps`, inside a trace."""
+    # Under `jit` the plan is a constant, on which XLA's compiler would compute for seconds.
+    steps = trees.map(barrier, trees.map(jnp.asarray, plan.steps))
+    return anchored_steps(plan._replace(steps=steps), constant(table))
 
 
 def all_window_sums(
-    table: Rows, spec: Spec, clock: Clock | None, plan: Plan, rounds: int, position: Array
+    table: Rows, spec: Spec, clock: Clock | None, steps: Steps, rounds: int, step: Array | None
 ) -> Packed:
-    """`[count, windows]`: those that end at each `position`, inside a trace, with derivatives."""
-    # Under `jit` the plan is a constant, on which XLA's compiler would compute for seconds.
-    plan = plan._replace(steps=trees.map(barrier, trees.map(jnp.asarray, plan.steps)))
-    steps, position = anchored_steps(plan, table), barrier(position)
+    """`[count, windows]`, inside a trace, with derivatives.
+
+    Each window has its `step`, unless they are the first steps in order.
+    """
 
     def visit(scan: tuple[Steps, Handover]) -> Packed:
-        return window_sums(Lanes.of(table, spec, clock, *scan), spec)
+        return window_sums(Lanes.of(table, spec, clock, *scan), spec, rounds)
 
-    sums = flattened(map_stacked(visit, (steps, hand_over(table, spec, clock, steps, rounds))))
-    return trees.map(lambda a: a[:, places(plan.step_of_row[position], steps.enter.shape)], sums)
+    def by_window(a: Array) -> Array:
+        a = a.swapaxes(0, 1).mT.reshape(a.shape[1], -1)
+        return a[:, : len(table.X)] if step is None else take(a.T, barrier(step)).T
+
+    handed = hand_over(table, spec, clock, steps, rounds)
+    return trees.map(by_window, map_stacked(visit, (steps, handed)))
 
 
 @trees.register
@@ -73,6 +87,7 @@ class Scans:
 
     lanes: Lanes
     spec: Spec
+    rounds: int = static()
 
     has_moments: ClassVar[bool] = True
     rereads: ClassVar[bool] = False
@@ -93,18 +108,20 @@ class Scans:
     def part(self, span: Span) -> "Scans":
         scan = span.start // span.size
         lanes = trees.map(lambda a: lax.dynamic_slice_in_dim(a, scan, 1), self.lanes)
-        return Scans(lanes, pick(self.spec, self.batch, span))
+        return Scans(lanes, pick(self.spec, self.batch, span), self.rounds)
 
     def moments(self) -> tuple[Moments, Origin | None]:
-        sums = map_stacked(functools.partial(window_sums, spec=self.spec), self.lanes)
-        return flattened(sums).moments(self.spec)
+        visit = functools.partial(window_sums, spec=self.spec, rounds=self.rounds)
+        sums = map_stacked(visit, self.lanes)
+        # XLA would add up each sum again in every loop that reads it, and vectorise none of them.
+        return trees.map(barrier, flattened(sums)).moments(self.spec)
 
 
 @dataclasses.dataclass(frozen=True)
 class Windows:
     """A source for the host. The window that ends at position i holds those from `start[i]` on."""
 
-    table: Rows  # one row for each position, with one target and contiguous arrays
+    table: Rows  # one row for each position, with contiguous arrays
     spec: Spec  # with one axis, of the problems
     start: np.ndarray
     order: np.ndarray | None  # the problem at each position, unless that is the position
@@ -114,7 +131,6 @@ class Windows:
     rereads: ClassVar[bool] = False
     is_wide: ClassVar[bool] = False
     in_place: ClassVar[bool] = False
-    targets: ClassVar[int] = 1
 
     @property
     def batch(self) -> tuple[int, ...]:
@@ -132,7 +148,7 @@ class Windows:
         return self.table.X.shape[-1]
 
     def saving(self) -> float:
-        each = packed.count(self.table.X.shape[-1]) * self.table.dtype.itemsize
+        each = Packing.of(self.table).count * self.table.dtype.itemsize
         return len(self.start) * each * sizes.WINDOW_WEIGHT
 
     def is_one_tile(self, work: Work) -> bool:
@@ -143,19 +159,17 @@ class Windows:
         return self._scanned(large) if chosen is None else self._again(chosen, work, large)
 
     def _scanned(self, compiles: bool) -> Iterator[Piece]:
-        table, spec, clock, scans = self.table, self.spec, self.clock, sizes.SCANS_PER_TILE
-        # Matrices that are not unrolled are large enough to fill the cache one scan at a time.
-        width = scans if self.features <= sizes.FUSED_COLUMNS and not compiles else 1
-        group = scans if compiles else 1
-        found = plan_scans(
-            self.start,
-            self.features,
-            table.dtype,
-            sizes.CPU,
-            decays=clock is not None,
-            width=width,
-            group=group,
-        )
+        table, spec, clock, tuning = self.table, self.spec, self.clock, sizes.CPU
+        group = sizes.SCANS_PER_TILE if compiles else 1
+        if not compiles:
+            # Matrices that are not unrolled are large enough to fill the cache one scan at a time.
+            width = sizes.NUMPY_SCANS if self.features <= sizes.FUSED_COLUMNS else 1
+            lane = min(tuning.lane, max(len(self.start) // sizes.NUMPY_LANES, sizes.MIN_LANE))
+            tuning = tuning._replace(lane=lane, scan_bytes=width * tuning.scan_bytes)
+        shape = Packing.of(table), table.dtype, tuning
+        found = plan_scans(self.start, *shape, decays=clock is not None, may_pad=True, group=group)
+        # Compiled code should suit any window.
+        rounds = found.steps.enter.shape[1].bit_length() if compiles else found.rounds
         steps = anchored_steps(found, table)
         handed = None if found.whole else hand_over(table, spec, clock, steps, found.rounds, group)
         size = steps.enter[:group].size
@@ -166,7 +180,8 @@ class Windows:
 
         def load(number: int, problems: np.ndarray, buffers: Buffers) -> Scans:
             own = trees.map(lambda a: a[number * group : (number + 1) * group], (steps, handed))
-            return Scans(Lanes.of(table, spec, clock, *own), pick(spec, self.batch, problems))
+            lanes = Lanes.of(table, spec, clock, *own)
+            return Scans(lanes, pick(spec, self.batch, problems), rounds)
 
         for number, (first, stop) in enumerate(itertools.pairwise(edges)):
             if first < stop:
