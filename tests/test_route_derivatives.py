@@ -13,6 +13,7 @@ import numpy as np
 import pytest
 
 import jaxlsq
+from jaxlsq._kernels import sizes
 
 pytestmark = pytest.mark.filterwarnings("ignore::jaxlsq.FitWarning")
 
