@@ -47,7 +47,7 @@ class Cost(NamedTuple):
     kernels: int = 0
     waits: int = 0  # times that the host must read a value to know what to launch next
 
-    def plus(self, other: "Cost", times: int = 1) -> "Cost":
+    def plus(self, other: Cost, times: int = 1) -> Cost:
         return Cost(self.kernels + times * other.kernels, self.waits + times * other.waits)
 
 
@@ -123,7 +123,7 @@ def main() -> int:
     jax.config.update("jax_enable_x64", True)
     sizes.BY_PLATFORM["cpu"] = sizes.GPU  # The default device here is still the CPU.
     topology = topologies.get_topology_desc(platform="cuda", target_config=H100, topology="1x1x1")
-    on_card = jax.sharding.SingleDeviceSharding(topology.devices[0])
+    on_card = jax.sharding.make_single_device_sharding(topology.devices[0])
 
     def count(name: str) -> Cost:
         function, arguments, _ = CASES[name]

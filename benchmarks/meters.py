@@ -61,7 +61,7 @@ def resident_peak() -> Iterator[Peak]:
         _GLIBC.malloc_trim(0)
         Path("/proc/self/clear_refs").write_text("5")
         before = _high_water_mark()
-    except (OSError, AttributeError):
+    except OSError, AttributeError:
         before = None
     yield peak
     if before is not None:

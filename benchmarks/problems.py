@@ -16,7 +16,7 @@ class Shape(NamedTuple):
         return "x".join(map(str, self))
 
     @classmethod
-    def parse(cls, text: str) -> "Shape":
+    def parse(cls, text: str) -> Shape:
         return cls(*map(int, text.split("x")))
 
     def bytes(self, dtype: str) -> int:

@@ -119,7 +119,7 @@ def _load(path: str, dtype: str | None) -> tuple[np.ndarray, np.ndarray]:
             X, y = _member(archive, "X"), _member(archive, "y")
     except OSError as error:
         raise InputError(error.strerror or error) from None
-    except (zipfile.BadZipFile, zlib.error, EOFError):
+    except zipfile.BadZipFile, zlib.error, EOFError:
         raise InputError(
             "not an .npz archive, or a damaged one; make it with numpy.savez(file, X=X, y=y)"
         ) from None
@@ -185,7 +185,12 @@ def _report(X: np.ndarray, y: np.ndarray, methods: Sequence[str]) -> int:
     widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
     print()
     for name, *numbers, status in rows:
-        print(name.ljust(widths[0]), *map(str.rjust, numbers, widths[1:]), status, sep="  ")
+        print(
+            name.ljust(widths[0]),
+            *map(str.rjust, numbers, widths[1:], strict=True),
+            status,
+            sep="  ",
+        )
     print(
         "\nerror: distance of the fitted values from LAPACK's in double precision, over the length "
         f"of y;\nthe worst of {len(sample.problems)} problems. Times leave out compiling.\n"

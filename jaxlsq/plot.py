@@ -6,17 +6,19 @@ Each draws on `ax`, or on a new figure, and returns the axes.
 
 import statistics
 from collections.abc import Sequence
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
+lazy from matplotlib.axes import Axes
+lazy from matplotlib.dates import ConciseDateFormatter
+lazy from matplotlib.figure import Figure
 
 from ._api.diagnose import diagnose
 from ._inputs.conversion import ArrayInput, RowsInput, as_array
 from ._inputs.frames import to_numbers, wrap
 from ._inputs.messages import listing
 from ._kernels import trees
-from ._kernels.arrays import Array
-from ._kernels.lazy import JaxArray
+from ._kernels.arrays import Array, is_jax_array
 from ._results.diagnostics import Diagnostics
 from ._results.evaluation import evaluate
 from ._results.fit import Fit
@@ -26,10 +28,6 @@ from ._results.ridge_path import RidgePath
 from ._results.solution import Solution
 from ._statistics import inference
 from ._status import Status
-
-if TYPE_CHECKING:
-    from matplotlib.axes import Axes
-    from matplotlib.figure import Figure
 
 __all__ = [
     "coefficients",
@@ -65,8 +63,8 @@ def residuals(
     *,
     against: str | int | None = None,
     weights: ArrayInput | None = None,
-    ax: "Axes | None" = None,
-) -> "Axes":
+    ax: Axes | None = None,
+) -> Axes:
     """Residuals, with their trend, against the fitted values or a feature's name or position.
 
     A trend that bends means that the model lacks a term.
@@ -82,8 +80,8 @@ def qq(
     y: ArrayInput | None = None,
     *,
     weights: ArrayInput | None = None,
-    ax: "Axes | None" = None,
-) -> "Axes":
+    ax: Axes | None = None,
+) -> Axes:
     """Standardised residuals against normal quantiles. Normal errors lie along the line."""
     return _qq(_axes(ax), _diagnose_one(fit, X, y, weights)[1])
 
@@ -94,8 +92,8 @@ def scale_location(
     y: ArrayInput | None = None,
     *,
     weights: ArrayInput | None = None,
-    ax: "Axes | None" = None,
-) -> "Axes":
+    ax: Axes | None = None,
+) -> Axes:
     """The size of the residuals against the fitted values. Constant variance has a level trend."""
     return _scale_location(_axes(ax), _diagnose_one(fit, X, y, weights)[1])
 
@@ -106,15 +104,15 @@ def leverage(
     y: ArrayInput | None = None,
     *,
     weights: ArrayInput | None = None,
-    ax: "Axes | None" = None,
-) -> "Axes":
+    ax: Axes | None = None,
+) -> Axes:
     """Standardised residuals against leverage, with contours of Cook's distance."""
     return _leverage(_axes(ax), *_diagnose_one(fit, X, y, weights))
 
 
 def diagnostics(
     fit: Fit, X: RowsInput, y: ArrayInput | None = None, *, weights: ArrayInput | None = None
-) -> "Figure":
+) -> Figure:
     """`residuals`, `qq`, `scale_location` and `leverage` in one figure."""
     fit, found = _diagnose_one(fit, X, y, weights)
     figure, axes = _pyplot().subplots(2, 2, figsize=(9, 7), layout="constrained")
@@ -132,8 +130,8 @@ def line(
     *,
     against: str | int | None = None,
     level: float = 0.95,
-    ax: "Axes | None" = None,
-) -> "Axes":
+    ax: Axes | None = None,
+) -> Axes:
     """The fitted line along one feature, with its confidence and prediction bands.
 
     Other features are held at their means, and the points are moved to where they would then lie.
@@ -185,8 +183,8 @@ def coefficients(
     names: str | Sequence[str] | None = None,
     *,
     level: float = 0.95,
-    ax: "Axes | None" = None,
-) -> "Axes":
+    ax: Axes | None = None,
+) -> Axes:
     """Estimates with their confidence intervals, or for a large batch their distribution.
 
     Args:
@@ -233,8 +231,6 @@ def coefficients(
             ax.axhline(0, color=GUIDE, lw=0.8)
             ax.legend(frameon=False, fontsize="small")
             if keys.zones or keys.values.dtype.kind == "M":
-                from matplotlib.dates import ConciseDateFormatter
-
                 ax.xaxis.set_major_formatter(ConciseDateFormatter(ax.xaxis.get_major_locator()))
             return _label(ax, title, next(iter(keys.columns)), "Estimate")
         for i, name in enumerate(_problem_names(fit)):
@@ -249,7 +245,7 @@ def coefficients(
     return _label(ax, title, "Estimate", "")
 
 
-def convergence(result: Solution, *, ax: "Axes | None" = None) -> "Axes":
+def convergence(result: Solution, *, ax: Axes | None = None) -> Axes:
     """How far each step's loss lay above the least one, for `GradientDescent(history=True)`.
 
     If a run diverged or stopped short, its least loss is not the minimum, so the loss itself is
@@ -289,7 +285,7 @@ def convergence(result: Solution, *, ax: "Axes | None" = None) -> "Axes":
     return _label(ax, "Convergence", "Step", "Loss" if is_plain else "Loss above the least reached")
 
 
-def ridge_path(path: RidgePath) -> "Figure":
+def ridge_path(path: RidgePath) -> Figure:
     """The coefficients and the errors of `ridge_cv` against the penalty, the chosen one marked."""
     if not isinstance(path, RidgePath) or path.status.ndim:
         raise ValueError("ridge_path shows one problem and target of ridge_cv, such as path[0]")
@@ -325,13 +321,13 @@ def _excess(loss: np.ndarray) -> np.ndarray:
     return np.where(excess > 8 * np.finfo(loss.dtype).eps * np.abs(loss), excess, np.nan)
 
 
-def _residuals(ax: "Axes", found: Diagnostics, name: str, x: Array) -> "Axes":
+def _residuals(ax: Axes, found: Diagnostics, name: str, x: Array) -> Axes:
     ax.axhline(0, color=GUIDE, lw=0.8)
     _scatter(ax, x, found.residuals, found, trend=True)
     return _label(ax, "Residuals", name, "Residual")
 
 
-def _qq(ax: "Axes", found: Diagnostics) -> "Axes":
+def _qq(ax: Axes, found: Diagnostics) -> Axes:
     values = np.asarray(found.standardised)
     order = np.argsort(values)[: np.isfinite(values).sum()]
     expected, quantile = np.full(len(values), np.nan), statistics.NormalDist().inv_cdf
@@ -341,13 +337,13 @@ def _qq(ax: "Axes", found: Diagnostics) -> "Axes":
     return _label(ax, "Normal Q-Q", "Normal quantile", "Standardised residual")
 
 
-def _scale_location(ax: "Axes", found: Diagnostics) -> "Axes":
+def _scale_location(ax: Axes, found: Diagnostics) -> Axes:
     _scatter(ax, found.fitted, np.sqrt(np.abs(found.standardised)), found, trend=True)
     ax.set_ylim(bottom=0)
     return _label(ax, "Scale-location", "Fitted value", "√|standardised residual|")
 
 
-def _leverage(ax: "Axes", fit: Fit, found: Diagnostics) -> "Axes":
+def _leverage(ax: Axes, fit: Fit, found: Diagnostics) -> Axes:
     ax.axhline(0, color=GUIDE, lw=0.8)
     _scatter(ax, found.leverage, found.standardised, found)
     # A row that is fitted exactly has no standardised residual, yet it is the one to see.
@@ -374,7 +370,7 @@ def _pinned(found: Diagnostics) -> np.ndarray:
 
 
 def _scatter(
-    ax: "Axes", x: Array, y: Array, found: Diagnostics | None = None, trend: bool = False
+    ax: Axes, x: Array, y: Array, found: Diagnostics | None = None, trend: bool = False
 ) -> None:
     x, y = np.asarray(x), np.asarray(y)
     shown = np.isfinite(x) & np.isfinite(y)
@@ -426,7 +422,7 @@ def _trend(x: np.ndarray, y: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
     return grid, curve
 
 
-def _distribution(ax: "Axes", row: int, values: np.ndarray) -> None:
+def _distribution(ax: Axes, row: int, values: np.ndarray) -> None:
     if not values.size:
         return
     sample = np.quantile(values, np.linspace(0, 1, min(len(values), 500)))
@@ -469,7 +465,7 @@ def _diagnose_one(
 
 
 def _on_numpy(value: Any) -> Any:
-    return np.asarray(value) if isinstance(value, JaxArray) else value
+    return np.asarray(value) if is_jax_array(value) else value
 
 
 def _feature(fit: Fit, X: RowsInput, which: str | int) -> tuple[str, np.ndarray]:
@@ -493,7 +489,7 @@ def _pyplot() -> Any:
     return pyplot
 
 
-def _axes(ax: "Axes | None") -> "Axes":
+def _axes(ax: Axes | None) -> Axes:
     return _pyplot().subplots(figsize=(6, 4), layout="constrained")[1] if ax is None else ax
 
 
@@ -502,7 +498,7 @@ def _text(name: str) -> str:
     return name.replace("$", r"\$")
 
 
-def _label(ax: "Axes", title: str, x: str, y: str) -> "Axes":
+def _label(ax: Axes, title: str, x: str, y: str) -> Axes:
     ax.set(xlabel=_text(x), ylabel=_text(y))
     ax.set_title(title, loc="left", fontsize="medium")
     ax.spines[["top", "right"]].set_visible(False)

@@ -20,7 +20,7 @@ try:
     from sklearn.utils.validation import check_array, check_is_fitted, validate_data
 except ImportError as error:
     raise ImportError(
-        "jaxlsq.sklearn needs scikit-learn 1.6 or later: pip install 'jaxlsq[sklearn]'"
+        "jaxlsq.sklearn needs scikit-learn 1.10 or later: pip install 'jaxlsq[sklearn]'"
     ) from error
 
 __all__ = ["LinearRegression", "Ridge", "RidgeCV"]

@@ -139,7 +139,7 @@ def test_repeated_rows_have_the_scaled_answer():
 
 def test_the_judge_notices_a_wrong_answer():
     X, y, _ = planted()
-    right = problems.Batch(X, y, None, list(map(exact.solve, X, y)))
+    right = problems.Batch(X, y, None, list(map(exact.solve, X, y, strict=True)))
     assert not any(verdict.fault for verdict in promise.judge(right, "auto"))
     wrong = dataclasses.replace(right, y=y * (1 + 1e-11))
     assert all(verdict.fault for verdict in promise.judge(wrong, "auto"))

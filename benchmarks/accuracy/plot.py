@@ -16,7 +16,7 @@ def _problems(rng, dtype, conds, noise, units):
     y = np.stack([problems.target(rng, x, noise) for x in X]).astype(dtype)
     scales = float(np.finfo(dtype).eps) ** (units * np.linspace(-1, 1, SHAPE[1]))
     X = (X * scales).astype(dtype)
-    return problems.Batch(X, y, None, list(map(exact.solve, X, y)))
+    return problems.Batch(X, y, None, list(map(exact.solve, X, y, strict=True)))
 
 
 def _median(values):
@@ -50,7 +50,7 @@ def save(path):
                 (line,) = axes.semilogx(x, digits, linewidth=2, label=f'jaxlsq "{method}"')
                 axes.plot(x[flagged], digits[flagged], "x", color=line.get_color())
             for name, solve in others.items():
-                digits = _digits(batch, map(solve, batch.X, batch.y))
+                digits = _digits(batch, map(solve, batch.X, batch.y, strict=True))
                 axes.semilogx(x, digits, "--", linewidth=1, label=name)
             axes.set_title(f"{np.dtype(dtype)}, {title}", fontsize=10)
             axes.grid(alpha=0.3)

@@ -3,8 +3,6 @@
 import math
 import statistics
 
-import jax
-
 from benchmarks import contestants, libraries, machine, problems
 from benchmarks.contestants import AUTO
 from benchmarks.harness import Bench
@@ -52,10 +50,8 @@ def _race(bench, shape, dtype):
 
 
 def _cpu_targets(bench, results):
-    # XLA's batched products became several times faster in JAX 0.12.
-    jax_mean = 7 if jax.__version_info__ >= (0, 12) else 5
     for label, name, mean, least in [
-        ("JAX arrays", AUTO, jax_mean, 2),
+        ("JAX arrays", AUTO, 7, 2),
         ("NumPy arrays", FROM_NUMPY, 5, 2),
     ]:
         speeds = _measured({race.name: race.speedup(name) for _, _, race in results})

@@ -3,14 +3,14 @@
 import dataclasses
 import functools
 from collections.abc import Callable
-from typing import Any, TypeVar
+from typing import Any
 
 import numpy as np
+lazy import jax
 
 from .._inputs.call import Call
 from .._inputs.options import check_summary
-from .._kernels.arrays import Array, is_jax
-from .._kernels.lazy import Tracer, jax
+from .._kernels.arrays import Array, is_jax, is_tracer
 from .._kernels.loops import varying_like
 from .._methods.ladder import Ladder
 from .._methods.solve import AcrossRows
@@ -24,12 +24,10 @@ from .._runners.traced import Traced
 from .._sources.shards import Placement
 from .._status import Status
 
-T = TypeVar("T")
-
 # `job(run, *extras)` gives arrays that lead with the result's batch, and then an axis of targets.
 # It is hashable. If it has a `method`, that is replaced where the rows are sharded, and for a
 # first try on a device.
-Job = Callable[..., T]
+type Job[T] = Callable[..., T]
 
 
 def is_traced(call: Call, *extras: Any) -> bool:
@@ -37,7 +35,7 @@ def is_traced(call: Call, *extras: Any) -> bool:
     return call.layout.device and not in_host_memory((call, extras))
 
 
-def execute(job: Job[T], call: Call, *extras: Any, follows_sharding: bool = True) -> T:
+def execute[T](job: Job[T], call: Call, *extras: Any, follows_sharding: bool = True) -> T:
     """The results of `job`, with an axis of targets only if y had one."""
     if not call.layout.device:
         return _on_host(job, call, *extras)
@@ -59,18 +57,20 @@ def execute(job: Job[T], call: Call, *extras: Any, follows_sharding: bool = True
         return compiled(_traced, call, *extras, job=job, placement=placement)
 
 
-def _on_host(job: Job[T], call: Call, *extras: Any) -> T:
+def _on_host[T](job: Job[T], call: Call, *extras: Any) -> T:
     with np.errstate(all="ignore"):
         return _as_asked(job(Host(call.source()), *extras), call)
 
 
-def _tried(call: Call, *extras: Any, job: Job[T], placement: Placement | None) -> tuple[T, Array]:
+def _tried[T](
+    call: Call, *extras: Any, job: Job[T], placement: Placement | None
+) -> tuple[T, Array]:
     """The results, and whether no problem needs a later rung than the job's last."""
     results = _traced(call, *extras, job=job, placement=placement)
     return results, ~(_status(results) == Status.ILL_CONDITIONED.value).any()
 
 
-def _traced(call: Call, *extras: Any, job: Job[T], placement: Placement | None) -> T:
+def _traced[T](call: Call, *extras: Any, job: Job[T], placement: Placement | None) -> T:
     # Inside `shard_map`, the gradient of an input that devices share is summed over them where it
     # starts to vary. That must be here, and not in a branch that only some of them take.
     call, extras = varying_like((call, extras))
@@ -104,7 +104,7 @@ def _is_mapped(status: Array) -> bool:
 
     An axis of length 1 that problems share would then get one entry for each device.
     """
-    return isinstance(status, Tracer) and bool(jax.typeof(status).manual_axis_type.varying)
+    return is_tracer(status) and bool(jax.typeof(status).manual_axis_type.varying)
 
 
 def _status(results: Any) -> Array:

@@ -5,9 +5,12 @@ from collections.abc import Callable
 from typing import Any
 
 import numpy as np
+lazy import jax
+lazy import jax.numpy as jnp
+lazy from jax.flatten_util import ravel_pytree
 
 from .._inputs.conversion import ArrayInput
-from .._kernels.lazy import JaxArray, jax, jnp
+from .._kernels.arrays import is_jax_array
 from .._methods.comparison import compare
 from .._methods.loss import Loss
 from .._results.verdict import GradientCheck
@@ -33,7 +36,7 @@ def check_gradient(
     True
     """
     leaves = jax.tree.leaves((at, args))
-    on_host = not any(isinstance(leaf, JaxArray) for leaf in leaves)
+    on_host = not any(is_jax_array(leaf) for leaf in leaves)
     with (
         jax.enable_x64() if on_host else contextlib.nullcontext(),
         jax.default_matmul_precision("highest"),
@@ -48,7 +51,7 @@ def check_gradient(
         if np.iscomplexobj(given):
             raise TypeError(f"`gradient` returned {given.dtype}; expected real numbers")
 
-        def f(x: JaxArray) -> JaxArray:
+        def f(x: jax.Array) -> jax.Array:
             return jnp.asarray(loss(rebuild(x), *args))
 
         dtypes = [getattr(value, "dtype", None) for value in (given, *leaves)]
@@ -60,11 +63,10 @@ def check_gradient(
     return GradientCheck.of(given, probed.batch, found)
 
 
-def _as_point(at: Any) -> tuple[JaxArray, Callable[[JaxArray], Any], Callable[[Any], np.ndarray]]:
+def _as_point(at: Any) -> tuple[jax.Array, Callable[[jax.Array], Any], Callable[[Any], np.ndarray]]:
     """`at` as one float array; the map back; and the map from a gradient to that layout."""
-    from jax.flatten_util import ravel_pytree
 
-    def floating(x: Any) -> JaxArray:
+    def floating(x: Any) -> jax.Array:
         x = jnp.asarray(x)
         if jnp.iscomplexobj(x):
             raise TypeError(f"`at` is {x.dtype}; expected real numbers")

@@ -5,6 +5,7 @@ import numbers
 from typing import Any, NamedTuple
 
 import numpy as np
+lazy import jax
 
 from .._inputs.arguments import Layout
 from .._inputs.call import read_call
@@ -21,7 +22,6 @@ from .._inputs.options import (
 )
 from .._kernels import trees
 from .._kernels.arrays import Array, is_jax
-from .._kernels.lazy import jax
 from .._methods.solve import Method
 from .._methods.tables import solve_scattered
 from .._results.aligned import GroupFit

@@ -4,8 +4,9 @@ import math
 import os
 import pathlib
 
+lazy import jax
+
 from .._inputs.call import Call
-from .._kernels.lazy import jax
 from .._statistics.sandwich import Sandwich
 
 CGROUP_LIMIT = pathlib.Path("/sys/fs/cgroup/memory.max")
@@ -40,5 +41,5 @@ def available_memory(device: bool) -> float:
     physical = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
     try:
         return min(physical, int(CGROUP_LIMIT.read_text()))
-    except (OSError, ValueError):
+    except OSError, ValueError:
         return physical

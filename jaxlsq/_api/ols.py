@@ -15,7 +15,7 @@ from .._inputs.named_columns import is_single
 from .._inputs.options import CovOption
 from .._inputs.series import Span
 from .._inputs.stored_formula import StoredFormula
-from .._kernels.lazy import Tracer
+from .._kernels.arrays import is_tracer
 from .._results.fit import Fit
 from .._results.warning import FitWarning
 from .._statistics.sandwich import Cluster
@@ -23,6 +23,7 @@ from .._status import Status
 from .groups import fit_groups
 from .regression import fit
 from .rolling import fit_rolling
+lazy from .._inputs.formula import Columns, Expansion
 
 
 def ols(
@@ -71,8 +72,6 @@ def ols(
         >>> f.param_names, f.params
         (('Intercept', 'g[T.b]'), array([2., 6.]))
     """
-    from .._inputs.formula import Columns, Expansion
-
     if "intercept" in options:
         raise TypeError("ols takes the intercept from the formula; for none, write 'y ~ x - 1'")
     if not (max_columns is None or (isinstance(max_columns, numbers.Integral) and max_columns > 0)):
@@ -144,5 +143,5 @@ def ols(
 
 
 def _is_deficient(result: Fit) -> bool:
-    is_traced = isinstance(result.status, Tracer)
+    is_traced = is_tracer(result.status)
     return not is_traced and Status.RANK_DEFICIENT in np.ravel(np.asarray(result.status))

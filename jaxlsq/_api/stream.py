@@ -7,6 +7,7 @@ from collections.abc import Callable, Iterable
 from typing import Any, Literal, cast
 
 import numpy as np
+lazy import jax
 
 from .._inputs import options
 from .._inputs.arguments import common_batch, ridge_batch
@@ -15,8 +16,7 @@ from .._inputs.conversion import ArrayInput, as_array
 from .._inputs.labels import Labels
 from .._inputs.options import MissingOption
 from .._kernels import sizes, trees
-from .._kernels.arrays import Array, is_jax, lift
-from .._kernels.lazy import Tracer, jax
+from .._kernels.arrays import Array, is_jax, is_tracer, lift
 from .._methods.solve import METHODS, Method, without_blank_feature
 from .._methods.summarise import summarise
 from .._methods.targets import without_targets
@@ -72,7 +72,7 @@ class RowSummary:
         weights: ArrayInput | None = None,
         *,
         missing: MissingOption = None,
-    ) -> "RowSummary":
+    ) -> RowSummary:
         """Summarise rows, given as to `fit`. A memory map is read a few megabytes at a time."""
         return _summary(X, y, weights, missing=missing, by_qr=False)
 
@@ -82,7 +82,7 @@ class RowSummary:
         nobs = np.sum([part.nobs for part in self._parts.values()], 0)
         return nobs if self._several_targets else nobs[..., 0][()]
 
-    def __add__(self, other: "RowSummary") -> "RowSummary":
+    def __add__(self, other: RowSummary) -> RowSummary:
         if not isinstance(other, RowSummary):
             return NotImplemented
         if (own := self._shape()) != (new := other._shape()):
@@ -102,7 +102,7 @@ class RowSummary:
             labels,
         )
 
-    def __radd__(self, other: int) -> "RowSummary":
+    def __radd__(self, other: int) -> RowSummary:
         """`sum` starts from zero."""
         return self if isinstance(other, int) and other == 0 else NotImplemented
 
@@ -189,7 +189,7 @@ def _check(
 def _summary(
     X: Any, y: Any, weights: Any = None, *, missing: MissingOption, by_qr: bool
 ) -> RowSummary:
-    if any(isinstance(a, Tracer) for a in (X, y, weights)):
+    if any(is_tracer(a) for a in (X, y, weights)):
         raise TypeError("a stream is summarised on the host, so its chunks cannot be traced")
     device, labels = is_jax(X, y, weights), Labels.of(X, y)
     X, y, weights = (np.asarray(a) if is_jax(a) else a for a in (X, y, weights))

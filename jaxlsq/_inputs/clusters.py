@@ -5,9 +5,10 @@ from collections.abc import Callable
 from typing import Any
 
 import numpy as np
+lazy import jax
+lazy import jax.numpy as jnp
 
-from .._kernels.arrays import Array, is_jax, power_of_two
-from .._kernels.lazy import JaxArray, Tracer, jnp
+from .._kernels.arrays import Array, is_jax, is_tracer, power_of_two
 from .._runners.compiling import compiled_anywhere
 from .._statistics.sandwich import HAC, HC, Cluster, Clustered, Kind
 from .arguments import Layout
@@ -70,7 +71,7 @@ def _check_shape(labels: Any, n: int, batch: tuple[int, ...]) -> None:
 
 
 def _host_codes(labels: Any, dropped: Callable[[], np.ndarray]) -> np.ndarray:
-    if isinstance(labels, Tracer):
+    if is_tracer(labels):
         raise TypeError("the groups of Cluster are traced, so X or y must be a JAX array too")
     codes = number("the groups of Cluster", labels).codes
     if (codes < 0).any():
@@ -90,9 +91,9 @@ def _within_problems(codes: np.ndarray) -> np.ndarray:
     return np.apply_along_axis(lambda row: number("the clusters", row).codes, -1, codes)
 
 
-def _device_codes(*ways: JaxArray) -> JaxArray:
+def _device_codes(*ways: jax.Array) -> jax.Array:
     @functools.partial(jnp.vectorize, signature="(n,w)->(n)")
-    def rank(labels: JaxArray) -> JaxArray:
+    def rank(labels: jax.Array) -> jax.Array:
         order = jnp.lexsort(labels.T)
         ordered = labels[order]
         fresh = (ordered != jnp.roll(ordered, 1, 0)).any(-1).at[:1].set(False)

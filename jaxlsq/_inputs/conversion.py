@@ -1,13 +1,13 @@
 """Turn what users pass into arrays of one floating dtype."""
 
 from collections.abc import Hashable, Iterable, Mapping, Sequence
-from typing import Protocol, TypeAlias
+from typing import Protocol
 
 import numpy as np
 from numpy.typing import ArrayLike
+lazy import jax
 
-from .._kernels.arrays import Array, namespace
-from .._kernels.lazy import JaxArray, jax
+from .._kernels.arrays import Array, is_jax_array, namespace
 from .._runners.compiling import in_host_memory, portable
 from .frames import objects_to_numbers, to_numbers
 from .messages import warn_caller
@@ -24,17 +24,17 @@ class FrameOrSeries(Protocol):
 
 
 # Numbers. In a list, None is a missing value.
-ArrayInput: TypeAlias = (
-    ArrayLike | JaxArray | FrameOrSeries | Sequence[float | Sequence[float | None] | None]
+type ArrayInput = (
+    ArrayLike | jax.Array | FrameOrSeries | Sequence[float | Sequence[float | None] | None]
 )
 # A label of any type for each row.
-LabelColumn: TypeAlias = ArrayInput | Sequence[Hashable]
+type LabelColumn = ArrayInput | Sequence[Hashable]
 # One column of labels, or several.
-LabelInput: TypeAlias = LabelColumn | Sequence[LabelColumn] | Mapping[str, LabelColumn]
+type LabelInput = LabelColumn | Sequence[LabelColumn] | Mapping[str, LabelColumn]
 # What a formula reads its columns from: a frame, a dict of columns or of one row, or records.
-FrameInput: TypeAlias = FrameOrSeries | Mapping[str, object] | Sequence[Mapping[str, object]]
+type FrameInput = FrameOrSeries | Mapping[str, object] | Sequence[Mapping[str, object]]
 # The rows of a design, as a fit's methods take them. None is no feature.
-RowsInput: TypeAlias = ArrayInput | FrameInput | None
+type RowsInput = ArrayInput | FrameInput | None
 
 
 def as_array(name: str, value: object) -> Array:
@@ -42,7 +42,7 @@ def as_array(name: str, value: object) -> Array:
 
     Masked entries and None become NaN, and dates and durations seconds.
     """
-    if isinstance(value, JaxArray):
+    if is_jax_array(value):
         return value
     if (numbers := to_numbers(name, value)) is not None:
         return numbers
@@ -63,7 +63,7 @@ def as_array(name: str, value: object) -> Array:
     if array.dtype == object and array.ndim and not any(isinstance(v, str) for v in array.flat):
         try:
             return array.astype(float)
-        except (TypeError, ValueError):  # Such as pandas' NA, or what is no number at all.
+        except TypeError, ValueError:  # Such as pandas' NA, or what is no number at all.
             return objects_to_numbers(name, array)
     if array.dtype.kind not in "biufc" and not jax.dtypes.issubdtype(array.dtype, np.floating):
         found = type(value).__name__ if array.ndim == 0 else f"dtype {array.dtype}"
@@ -89,7 +89,7 @@ def narrow(name: str, array: Array, dtype: np.dtype, row_axis: int | None) -> Ar
     Columns run along `row_axis`. Without one, only the range of the values matters. JAX may read a
     host array after the call has returned, so that is always copied.
     """
-    if isinstance(array, JaxArray):
+    if is_jax_array(array):
         return array if row_axis is None else _narrow_integers(name, array, dtype, row_axis)
     with np.errstate(all="ignore"):
         cast = array.astype(dtype)

@@ -36,7 +36,7 @@ class Value:
     metadata: Any = None  # formulaic's, for the contrasts of C(...)
 
     @classmethod
-    def of(cls, name: str, result: Any, index: Any, *, as_labels: bool = False) -> "Value":
+    def of(cls, name: str, result: Any, index: Any, *, as_labels: bool = False) -> Value:
         """`as_labels` takes even numbers for labels, as they were in the fit."""
         values, metadata = unwrapped(result)
         if not isinstance(values, dict) and np.shape(values)[:1] != (len(index),):

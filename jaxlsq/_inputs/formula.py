@@ -57,7 +57,7 @@ class Expansion:
         context: Mapping[str, Any] | None,
         max_columns: int | None,
         is_windowed: bool,
-    ) -> "Expansion":
+    ) -> Expansion:
         """Parse `formula`. Its `.` is every column but the targets and the `reserved` ones."""
         limit = Limit.of(max_columns, columns.rows)
         parsed = parse(formula, list(columns), targets, reserved, limit)

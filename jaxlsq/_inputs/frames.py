@@ -7,6 +7,7 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 import numpy as np
+lazy import narwhals.stable.v2 as nw
 
 from .._runners.buffers import by_rows
 from .messages import warn_if_blurred
@@ -61,8 +62,6 @@ def wrap(name: str, value: Any) -> Any:
     """`value` as a Narwhals frame or series; None if it is neither."""
     if (backend := backend_of(value)) is None:
         return None
-    import narwhals.stable.v2 as nw
-
     _refuse_lazy(name, value)
     if backend == "pandas":
         value = _plain_pandas(value)
@@ -188,8 +187,6 @@ def check_integers(name: str, values: np.ndarray, axis: int = 0) -> None:
 
 def series_to_numbers(name: str, series: Any) -> np.ndarray:
     """A Narwhals series as numbers."""
-    import narwhals.stable.v2 as nw
-
     if (times := read_times(series)) is not None:
         return seconds(name, times.values)
     dtype = series.dtype
@@ -267,8 +264,6 @@ def make_frame(
 
     `zones` gives the time zone of those columns of dates that have one, and so are in UTC.
     """
-    import narwhals.stable.v2 as nw
-
     if backend is None:
         backend = next(filter(importlib.util.find_spec, BACKENDS), None)
         if backend is None:

@@ -56,7 +56,7 @@ class Interpreter:
     as_labels: bool = False  # inside C(...), where large integers must not be rounded
     read: set[str] = dataclasses.field(default_factory=set)  # the columns that have been read
 
-    def on(self, rows: np.ndarray, **changes: Any) -> "Interpreter":
+    def on(self, rows: np.ndarray, **changes: Any) -> Interpreter:
         """The same for some of the rows in view, with nothing more to learn."""
         rows = rows if self.rows is None else self.rows[rows]
         return dataclasses.replace(self, rows=rows, lesson=None, **changes)

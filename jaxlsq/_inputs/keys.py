@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 
 from .._kernels import sizes
-from .._kernels.lazy import JaxArray, Tracer
+from .._kernels.arrays import is_jax_array, is_tracer
 from .._runners.threads import in_threads
 from .frames import check_indexes, column_at, column_names, frame_names, position_of
 from .labels import Keys
@@ -22,7 +22,7 @@ def key_columns(groups: Any, **given: Any) -> dict[str, Any]:
         columns = {str(name): column for name, column in groups.items()}
     else:
         parts = [groups]
-        if isinstance(groups, np.ndarray | JaxArray) and groups.ndim == 2:
+        if (isinstance(groups, np.ndarray) or is_jax_array(groups)) and groups.ndim == 2:
             parts = list(groups.T)
         elif isinstance(groups, list) and groups and isinstance(groups[0], tuple):
             parts = list(zip(*groups, strict=True))
@@ -51,7 +51,7 @@ def encode(columns: Mapping[str, Any], n: int) -> tuple[Keys, np.ndarray]:
     keys: dict[str, np.ndarray] = {}
     zones = {}
     for name, column in columns.items():
-        if isinstance(column, Tracer):
+        if is_tracer(column):
             raise TypeError(
                 "traced groups must be one array of integers, given to fit_groups with num_groups"
             )

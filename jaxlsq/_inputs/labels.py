@@ -93,7 +93,7 @@ class Keys:
         )
         return np.fromiter(zip(first, *others, strict=True), object) if others else first
 
-    def take(self, index: Any) -> "Keys":
+    def take(self, index: Any) -> Keys:
         columns = {name: column[index] for name, column in self.columns.items()}
         return dataclasses.replace(self, columns=columns)
 
@@ -110,7 +110,7 @@ class Keys:
                     return None
             try:
                 found &= column == part
-            except (TypeError, ValueError):
+            except TypeError, ValueError:
                 return None
         return int(np.flatnonzero(found)[-1]) if found.any() else None
 
@@ -131,14 +131,14 @@ class Labels:
     backend: str | None = None  # the library of the frames that came in
 
     @classmethod
-    def of(cls, X: Any, y: Any) -> "Labels":
+    def of(cls, X: Any, y: Any) -> Labels:
         """The names in the arguments of a call."""
         backend = backend_of(X) or backend_of(y)
         if backend is None:
             return NO_LABELS
         return cls(column_names(X), column_names(y), backend=backend)
 
-    def replace(self, **changes: Any) -> "Labels":
+    def replace(self, **changes: Any) -> Labels:
         return dataclasses.replace(self, **changes)
 
 

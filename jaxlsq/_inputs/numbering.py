@@ -5,6 +5,7 @@ from collections.abc import Hashable
 from typing import Any, NamedTuple
 
 import numpy as np
+lazy import narwhals.stable.v2 as nw
 
 from .._kernels import sizes
 from .frames import EXACT_INTEGERS, backend_of, frame_names, plain_numbers, wrap
@@ -57,8 +58,6 @@ def _through(found: Numbered, positions: np.ndarray) -> Numbered:
 
 def _of_series(name: str, series: Any) -> Numbered:
     """Each library hashes its own text, without making a Python object of each label."""
-    import narwhals.stable.v2 as nw
-
     native, dtype = series.to_native(), series.dtype
     if dtype in (nw.Date, nw.Datetime, nw.Duration) or hasattr(getattr(native, "dtype", 0), "tz"):
         times = read_times(series)

@@ -4,11 +4,11 @@ import datetime
 import math
 import numbers
 import re
-from typing import Any, NamedTuple, TypeAlias
+from typing import Any, NamedTuple
 
 import numpy as np
 
-from .._kernels.lazy import Tracer
+from .._kernels.arrays import is_tracer
 from .frames import column_names, frame_names, index_of, wrap
 from .keys import encode, sort_rows
 from .labels import Keys
@@ -17,7 +17,7 @@ from .times import Times, read_times
 UNITS = {"w": "W", "d": "D", "h": "h", "min": "m", "s": "s", "ms": "ms", "us": "us", "ns": "ns"}
 
 # A number of rows, a span of numeric time, or a duration such as "30d".
-Span: TypeAlias = int | float | str | datetime.timedelta | np.timedelta64
+type Span = int | float | str | datetime.timedelta | np.timedelta64
 
 
 class Series(NamedTuple):
@@ -30,7 +30,7 @@ class Series(NamedTuple):
     unkeyed: np.ndarray | None  # which positions belong to no group
     heads: np.ndarray | None  # the position at which each series begins
 
-    def repeated(self, count: int) -> "Series":
+    def repeated(self, count: int) -> Series:
         """The same windows in `count` tables, one after another; one spare row if that is none."""
         n = len(self.start)
         if count * n == 0:
@@ -121,7 +121,7 @@ def _row_labels(time: Any, stamps: Times | None, n: int, data: Any) -> tuple[str
 
 def _read_time(time: Any, n: int) -> Times:
     """A copy of `time`, as `n` numbers, dates or durations."""
-    if isinstance(time, Tracer):
+    if is_tracer(time):
         raise TypeError("time decides which rows each window holds, so it cannot be traced")
     series = wrap("time", time) if frame_names("time", time) is None else None
     masked = np.ma.getmask(time) if isinstance(time, np.ma.MaskedArray) else False

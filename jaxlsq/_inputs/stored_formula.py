@@ -10,6 +10,7 @@ import numpy as np
 from .frames import backend_of
 from .labels import Formula, FormulaState
 from .messages import listing
+lazy from .formula import Expansion
 
 
 @dataclasses.dataclass(frozen=True)
@@ -26,14 +27,14 @@ def are_same(first: Any, second: Any) -> bool:
     if isinstance(first, dict) and isinstance(second, dict):
         return first.keys() == second.keys() and all(are_same(first[k], second[k]) for k in first)
     if isinstance(first, list | tuple) and isinstance(second, list | tuple):
-        return len(first) == len(second) and all(map(are_same, first, second))
+        return len(first) == len(second) and all(map(are_same, first, second, strict=True))
     if backend_of(first) and hasattr(first, "equals"):
         return type(first) is type(second) and bool(first.equals(second))
     try:
         if np.shape(first) != np.shape(second):
             return False
         return bool(np.all((first == second) | ((first != first) & (second != second))))
-    except (TypeError, ValueError):
+    except TypeError, ValueError:
         return False
 
 
@@ -72,8 +73,6 @@ class StoredFormula:
                 f"the formula uses {listing(absent)} from its context, which a file cannot hold; "
                 f"load the fit with context={{{entries}}}"
             )
-        from .formula import Expansion
-
         return Expansion(self._state)
 
     def variables(self, terms: Iterable[str]) -> tuple[str, ...]:

@@ -7,6 +7,7 @@ import zoneinfo
 from typing import Any, NamedTuple
 
 import numpy as np
+lazy import narwhals.stable.v2 as nw
 
 from .messages import warn_if_blurred
 from .missing import is_missing
@@ -39,8 +40,6 @@ def read_times(column: Any) -> Times | None:
         if column.dtype.kind in "Mm":
             return Times(column)
         return _of_objects(column) if column.dtype == object else None
-    import narwhals.stable.v2 as nw
-
     native, pandas = column.to_native(), sys.modules.get("pandas")
     if pandas is not None and isinstance(native, pandas.Series):
         if isinstance(native.dtype, pandas.PeriodDtype):

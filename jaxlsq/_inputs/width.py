@@ -16,7 +16,7 @@ class Limit:
     rows: int
 
     @classmethod
-    def of(cls, max_columns: int | None, rows: int) -> "Limit":
+    def of(cls, max_columns: int | None, rows: int) -> Limit:
         default = min(MAX_COLUMNS, max(SURELY_INTENDED, MAX_NUMBERS // max(rows, 1)))
         return cls(default if max_columns is None else int(max_columns), rows)
 

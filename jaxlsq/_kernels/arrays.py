@@ -5,18 +5,19 @@ differentiated on JAX's. It never uses `+=` and the like, which would overwrite 
 """
 
 import math
+import sys
 from collections.abc import Sequence
-from typing import TYPE_CHECKING, Any, TypeAlias, TypeVar
+from typing import TYPE_CHECKING, Any, TypeIs
 
 import numpy as np
+lazy import jax
+lazy import jax.numpy as jnp
+lazy from jax import lax
 
 from . import sizes, trees
-from .lazy import JaxArray, jnp, lax
-
-T = TypeVar("T")
 
 # Public signatures name the two classes. Inner code is checked against what they share.
-NumpyOrJax: TypeAlias = np.ndarray | JaxArray
+type NumpyOrJax = np.ndarray | jax.Array
 
 if TYPE_CHECKING:
     from .array_protocol import Array as Array
@@ -30,11 +31,20 @@ _HOST_TYPES = frozenset(
 )
 
 
+def is_jax_array(value: object) -> TypeIs[jax.Array]:
+    """Importing JAX takes longer than most scripts' fits, so this does not, unless another has."""
+    return "jax" in sys.modules and isinstance(value, jax.Array)
+
+
+def is_tracer(value: object) -> bool:
+    return is_jax(value) and isinstance(value, jax.core.Tracer)
+
+
 def is_jax(*values: object) -> bool:
     """Whether any of the values is a JAX array or tracer."""
     if _HOST_TYPES.issuperset(map(type, values)):
         return False
-    return any(isinstance(value, JaxArray) for value in values)
+    return any(map(is_jax_array, values))
 
 
 def namespace(*values: object) -> Any:
@@ -42,7 +52,7 @@ def namespace(*values: object) -> Any:
     return np if _HOST_TYPES.issuperset(map(type, values)) or not is_jax(*values) else jnp
 
 
-def constant(tree: T) -> T:
+def constant[T](tree: T) -> T:
     """`tree`, without derivatives."""
     return lax.stop_gradient(tree) if is_jax(*trees.leaves(tree)) else tree
 

@@ -58,11 +58,11 @@ def add(terms: Iterable[Array]) -> Array:
 
 
 def times(u: Iterable[Array], v: Iterable[Array]) -> Vector:
-    return list(map(operator.mul, u, v))
+    return list(map(operator.mul, u, v, strict=True))
 
 
 def inner(u: Iterable[Array], v: Iterable[Array]) -> Array:
-    return add(map(dot, u, v))
+    return add(map(dot, u, v, strict=True))
 
 
 def largest(v: Vector) -> Array:
@@ -109,7 +109,7 @@ class Root(NamedTuple):
     side: int
 
     @classmethod
-    def of(cls, G: Upper) -> "Root":
+    def of(cls, G: Upper) -> Root:
         """Factor `G = RᵀR` and invert R. The result is not finite unless G is positive definite."""
         side, xp = max(G)[0] + 1, namespace(G[0, 0])
         if side == 1:

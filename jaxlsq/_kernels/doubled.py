@@ -3,9 +3,9 @@
 from typing import Any, NamedTuple, cast
 
 import numpy as np
+lazy from jax import lax
 
 from .arrays import Array, bitcast, is_jax, namespace
-from .lazy import lax
 
 
 class Doubled(NamedTuple):
@@ -15,11 +15,11 @@ class Doubled(NamedTuple):
     lo: Array
 
     @classmethod
-    def of(cls, value: Array) -> "Doubled":
+    def of(cls, value: Array) -> Doubled:
         return cls(value, namespace(value).zeros_like(value))
 
     @classmethod
-    def of_float64(cls, value: Array) -> "Doubled":
+    def of_float64(cls, value: Array) -> Doubled:
         """As a pair of float32. XLA may skip a rounding, so the bits are cut off instead."""
         dropped = np.finfo(np.float64).nmant - np.finfo(np.float32).nmant
         return cls(*(part.astype(np.float32) for part in _cut(value, dropped)))
@@ -30,22 +30,22 @@ class Doubled(NamedTuple):
     def rounded(self) -> Array:
         return self.hi + self.lo
 
-    def normalised(self) -> "Doubled":
+    def normalised(self) -> Doubled:
         """The same number with `lo` under half a unit in the last place of `hi`."""
         return two_sum(self.hi, self.lo)
 
-    def at(self, *index: Any) -> "Doubled":
+    def at(self, *index: Any) -> Doubled:
         return Doubled(self.hi[index], self.lo[index])
 
-    def plus(self, other: "Doubled") -> "Doubled":
+    def plus(self, other: Doubled) -> Doubled:
         hi, error = two_sum(self.hi, other.hi)
         return Doubled(hi, error + (self.lo + other.lo))
 
-    def times(self, factor: Array) -> "Doubled":
+    def times(self, factor: Array) -> Doubled:
         hi, error = two_product(self.hi, factor)
         return Doubled(hi, error + self.lo * factor)
 
-    def sum(self, axis: int) -> "Doubled":
+    def sum(self, axis: int) -> Doubled:
         if is_jax(self.hi):
             zero = np.zeros((), self.hi.dtype)
             return lax.reduce(self, Doubled(zero, zero), Doubled.plus, (axis % self.hi.ndim,))

@@ -2,41 +2,15 @@
 
 import functools
 import math
-from collections.abc import Callable
-from typing import Any
 
 import numpy as np
+lazy import jax.numpy as jnp
+lazy from jax import lax
 
-from . import sizes, trees
+from . import sizes
 from .arrays import Array, choose, finite, is_jax, namespace, nominal_size
-from .lazy import jax, jnp, lax
 from .platforms import device_tuning
 from .products import diagonal, identity_like
-
-# Before this release a batched LAPACK call blocks a CPU pool thread while it waits for the others,
-# so that two calls at once can deadlock. Calls on single matrices do not use the pool.
-SAFE_BATCHED_LAPACK = (0, 12)
-# Before this one, XLA does not vectorise loops across a batch of matrices.
-VECTORISED_LOOPS = (0, 12)
-
-
-def _lapack(routine: Callable[..., Any]) -> Callable[..., Any]:
-    """Make a routine on matrices with equal leading axes safe to call from several threads."""
-
-    def one_by_one(*matrices: Array) -> Any:
-        batch = matrices[0].shape[:-2]
-        flat = [A.reshape(-1, *A.shape[-2:]) for A in matrices]
-        results = lax.map(lambda operands: routine(*operands), flat)
-        return trees.map(lambda A: A.reshape(*batch, *A.shape[1:]), results)
-
-    @functools.wraps(routine)
-    def dispatch(*matrices: Array) -> Any:
-        is_batch = is_jax(*matrices) and nominal_size(matrices[0].shape[:-2]) > 1
-        if not is_batch or jax.__version_info__ >= SAFE_BATCHED_LAPACK:
-            return routine(*matrices)
-        return lax.platform_dependent(*matrices, cpu=one_by_one, default=routine)
-
-    return dispatch
 
 
 def inverse_cholesky(G: Array) -> Array:
@@ -50,7 +24,7 @@ def inverse_cholesky(G: Array) -> Array:
 
 def is_across(G: Array) -> bool:
     """Whether these matrices are factored by loops across the batch, and so are stored that way."""
-    if not is_jax(G) or jax.__version_info__ < VECTORISED_LOOPS:
+    if not is_jax(G):
         return False
     is_narrow = G.shape[-1] <= device_tuning().across_columns
     return is_narrow and nominal_size(G.shape[:-2]) >= sizes.ACROSS_BATCH
@@ -101,7 +75,6 @@ def _inverse_cholesky_across(G: Array) -> Array:
     return A.T.reshape(G.shape)
 
 
-@_lapack
 def _inverse_cholesky(G: Array) -> Array:
     L = lax.linalg.cholesky(G, symmetrize_input=False)
     return lax.linalg.triangular_solve(
@@ -109,7 +82,6 @@ def _inverse_cholesky(G: Array) -> Array:
     )
 
 
-@_lapack
 def triangle(A: Array) -> Array:
     """R of the Householder QR of `A` `[..., n, p]`, with `min(n, p)` rows."""
     if is_jax(A):
@@ -118,7 +90,6 @@ def triangle(A: Array) -> Array:
     return namespace(A).linalg.qr(A, mode="r")
 
 
-@_lapack
 def qr(A: Array) -> tuple[Array, Array]:
     """The thin Householder QR of `A`, for the few uses that need Q itself."""
     Q, R = namespace(A).linalg.qr(A)
@@ -136,7 +107,6 @@ def solve_upper(R: Array, B: Array) -> Array:
     return namespace(R).stack([rows[i] for i in sorted(rows)], -2)
 
 
-@_lapack
 def _solve_upper(R: Array, B: Array) -> Array:
     if is_jax(R):
         return lax.linalg.triangular_solve(R, B, left_side=True, lower=False)
@@ -147,7 +117,6 @@ def _solve_upper(R: Array, B: Array) -> Array:
     return choose(regular, solution, np.nan)
 
 
-@_lapack
 def svd(A: Array) -> tuple[Array, Array, Array]:
     """The thin SVD `U, s, Vᵀ`. What is not finite counts as zero: LAPACK would spin or raise."""
     U, s, Vt = namespace(A).linalg.svd(finite(A), full_matrices=False)

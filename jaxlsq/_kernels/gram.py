@@ -4,11 +4,11 @@ import math
 from typing import NamedTuple
 
 import numpy as np
+lazy import jax.numpy as jnp
 
 from . import sizes
 from .arrays import Array, barrier, is_jax, join, namespace
 from .blocks import Upper, Vector
-from .lazy import jnp
 from .platforms import device_tuning, tuning
 from .products import cross, dot, einsum, fused_vecmat, matmul, vecmat
 from .reductions import sums

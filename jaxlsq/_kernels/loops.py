@@ -5,19 +5,18 @@ a step may not change that. So what starts as a constant is marked as varying li
 """
 
 from collections.abc import Callable
-from typing import Any, TypeVar
+from typing import Any
 
 import numpy as np
+lazy import jax
+lazy from jax import lax
 
 from . import trees
 from .arrays import Array, is_jax
-from .lazy import jax, lax
 from .platforms import device_tuning
 
-T = TypeVar("T")
 
-
-def varying_like(tree: T, *others: Any) -> T:
+def varying_like[T](tree: T, *others: Any) -> T:
     """`tree`, with each array varying along every axis that any of them or of the `others` does."""
     if not jax.sharding.get_abstract_mesh().manual_axes:
         return tree
@@ -41,7 +40,7 @@ def any_in_batch(flags: Array) -> Array:
     return call(flags)
 
 
-def cond(holds: Array, if_true: Callable[[], T], if_false: Callable[[], T]) -> T:
+def cond[T](holds: Array, if_true: Callable[[], T], if_false: Callable[[], T]) -> T:
     if not is_jax(holds):
         return if_true() if holds else if_false()
     return lax.cond(
@@ -49,12 +48,12 @@ def cond(holds: Array, if_true: Callable[[], T], if_false: Callable[[], T]) -> T
     )
 
 
-def if_any(flags: Array, careful: Callable[[], T], quick: Callable[[], T]) -> T:
+def if_any[T](flags: Array, careful: Callable[[], T], quick: Callable[[], T]) -> T:
     """`careful()` if any flag is set, even in a neighbour under `vmap`, and otherwise `quick()`."""
     return cond(any_in_batch(flags) if is_jax(flags) else flags.any(), careful, quick)
 
 
-def while_loop(going: Callable[[T], Any], step: Callable[[T], T], state: T) -> T:
+def while_loop[T](going: Callable[[T], Any], step: Callable[[T], T], state: T) -> T:
     if is_jax(*trees.leaves(state)):
         start = varying_like(state)
         return lax.while_loop(going, lambda state: varying_like(step(state), start), start)
@@ -63,7 +62,7 @@ def while_loop(going: Callable[[T], Any], step: Callable[[T], T], state: T) -> T
     return state
 
 
-def scan(
+def scan[T](
     step: Callable[[T, Any], tuple[T, Any]],
     state: T,
     items: Any,
@@ -96,6 +95,6 @@ def scan(
     return state, stacked
 
 
-def fold(step: Callable[[T, Any], T], state: T, items: Any, *, is_light: bool = False) -> T:
+def fold[T](step: Callable[[T, Any], T], state: T, items: Any, *, is_light: bool = False) -> T:
     """`functools.reduce` over the first axis of `items`."""
     return scan(lambda state, item: (step(state, item), None), state, items, is_light=is_light)[0]

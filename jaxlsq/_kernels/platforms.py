@@ -7,17 +7,17 @@ of every cache of traces. Code that then runs elsewhere is slower, but computes 
 import contextlib
 from typing import Any
 
+lazy import jax
+
 from . import sizes
 from .arrays import is_jax
-from .lazy import jax
 
 # The platforms that compute in float64.
 HAS_FLOAT64 = ("cpu", "gpu")
 
 
 def default_device() -> Any:
-    config: Any = jax.config  # Before JAX 0.12, its options are not declared.
-    chosen = config.jax_default_device
+    chosen = jax.config.jax_default_device
     is_device = chosen is not None and not isinstance(chosen, str)
     return chosen if is_device else jax.local_devices(backend=chosen)[0]
 

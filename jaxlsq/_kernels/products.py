@@ -5,10 +5,11 @@ import math
 import operator
 
 import numpy as np
+lazy import jax.numpy as jnp
+lazy from jax import lax
 
 from . import sizes
 from .arrays import Array, barrier, broadcast, constant, is_jax, lift, namespace, nonzero, safe_sqrt
-from .lazy import jnp, lax
 from .platforms import device_tuning
 from .reductions import sums
 
@@ -86,7 +87,9 @@ def dot(u: Array, v: Array, axis: int = -1) -> Array:
         return (u * v).squeeze(axis) if count == 1 else np.einsum("...ni,...ni->...i", u, v)
     if count > sizes.UNROLLED_TERMS:
         return (u * v).sum(axis)
-    return functools.reduce(operator.add, map(operator.mul, _unstack(u, axis), _unstack(v, axis)))
+    return functools.reduce(
+        operator.add, map(operator.mul, _unstack(u, axis), _unstack(v, axis), strict=True)
+    )
 
 
 def _unstack(v: Array, axis: int) -> list[Array]:

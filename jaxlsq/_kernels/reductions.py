@@ -5,11 +5,13 @@ import operator
 from collections.abc import Callable, Sequence
 
 import numpy as np
+lazy import jax
+lazy import jax.numpy as jnp
+lazy from jax import lax
 
 from . import sizes
 from .arrays import Array, is_jax, pad
 from .doubled import mantissa_and_exponent
-from .lazy import jax, jnp, lax
 from .platforms import device_tuning
 
 
@@ -41,7 +43,7 @@ def _reduce_together(
         group = tuple(terms[first : first + size])
         starts = tuple(np.array(start, term.dtype) for term in group)
         totals += lax.reduce(
-            group, starts, lambda a, b: tuple(map(combine, a, b)), (group[0].ndim - 1,)
+            group, starts, lambda a, b: tuple(map(combine, a, b, strict=True)), (group[0].ndim - 1,)
         )
     return totals
 

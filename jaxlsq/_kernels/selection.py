@@ -8,9 +8,10 @@ reductions of integers where it will not those of floats. So all that work is on
 from typing import NamedTuple
 
 import numpy as np
+lazy import jax.numpy as jnp
+lazy from jax import lax
 
 from .arrays import Array, is_jax
-from .lazy import jnp, lax
 from .loops import while_loop
 from .platforms import device_tuning
 

@@ -3,12 +3,10 @@
 import builtins
 import dataclasses
 from collections.abc import Callable, Iterable
-from typing import Any, TypeVar
+from typing import Any
 
 import numpy as np
 import wrapt
-
-T = TypeVar("T")
 
 _SEQUENCES = (tuple, list)
 # For each registered dataclass, the names of its fields that hold arrays, and of its static ones.
@@ -20,7 +18,7 @@ def static(default: Any = dataclasses.MISSING) -> Any:
     return dataclasses.field(default=default, metadata={"static": True})
 
 
-def register(cls: type[T]) -> type[T]:
+def register[T](cls: type[T]) -> type[T]:
     """Make a dataclass a tree: here at once, and for JAX as soon as anyone imports that."""
     fields = dataclasses.fields(cls)  # type: ignore[arg-type]
     fixed = [field.name for field in fields if field.metadata.get("static")]
@@ -72,7 +70,7 @@ def leaves(tree: Any) -> list[Any]:
     return found
 
 
-def with_leaves(like: T, new: Iterable[Any]) -> T:
+def with_leaves[T](like: T, new: Iterable[Any]) -> T:
     """The tree that has the structure of `like`, and these leaves."""
     remaining = iter(new)
     return map(lambda _: next(remaining), like)

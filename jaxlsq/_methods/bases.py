@@ -15,11 +15,12 @@ from collections.abc import Callable
 from typing import NamedTuple
 
 import numpy as np
+lazy import jax
+lazy import jax.numpy as jnp
 
 from .._kernels import trees
 from .._kernels.arrays import Array, constant, finite, join, nonzero, only
 from .._kernels.factorisations import solve_upper
-from .._kernels.lazy import jax, jnp
 from .._kernels.loops import fold, if_any, scan, varying_like
 from .._kernels.products import dot, matmul, vecmat
 from .._stages.packed import Packed
@@ -45,11 +46,11 @@ class Sharing(NamedTuple):
     served: Array  # [turns, rows]: the block for which each turn takes each row
 
     @classmethod
-    def of_groups(cls, codes: Array, count: int) -> "Sharing":
+    def of_groups(cls, codes: Array, count: int) -> Sharing:
         return cls(jnp.arange(count, dtype=jnp.int32), jnp.minimum(codes, count - 1)[None])
 
     @classmethod
-    def of_windows(cls, heads: Array, position: Array) -> "Sharing":
+    def of_windows(cls, heads: Array, position: Array) -> Sharing:
         """For blocks that begin at the rows `heads`, and windows that end at each `position`.
 
         A window lies in its own block and the one before, so there are two turns.
@@ -74,7 +75,7 @@ class Basis(NamedTuple):
     U: Array  # [problems, p, p + k]
 
     @classmethod
-    def unchanged(cls, sums: Packed) -> "Basis":
+    def unchanged(cls, sums: Packed) -> Basis:
         """`q = z`, for all the problems at once."""
         p, columns, dtype = sums.packing.p, len(sums.anchor), sums.anchor.dtype
         return cls(jnp.zeros((1, columns), dtype), jnp.eye(p, columns, dtype=dtype)[None])
@@ -89,7 +90,7 @@ class _Centred(NamedTuple):
     weight: Array  # [problems, 1]
 
     @classmethod
-    def of(cls, sums: Packed, spec: Spec) -> "_Centred":
+    def of(cls, sums: Packed, spec: Spec) -> _Centred:
         anchor, weight, p = sums.anchor.T, finite(sums.weight)[:, None], sums.packing.p
         totals, gram = finite(join([sums.x, sums.y])), finite(join([sums.xx, sums.xy.mT]))
         squares = abs(finite(sums.squares(centred=spec.intercept)))

@@ -1,17 +1,15 @@
 """Make `vmap` add an axis to the batch. Left to itself, it would repair every problem."""
 
 from collections.abc import Callable
-from typing import TypeVar
+
+lazy import jax
 
 from .._kernels.arrays import constant, is_jax
-from .._kernels.lazy import jax
 from .._runners.symbolic import in_fixed_tiles
 from .._sources.dense import Dense
 
-T = TypeVar("T")
 
-
-def batched(solve: Callable[[Dense], T], source: Dense) -> T:
+def batched[T](solve: Callable[[Dense], T], source: Dense) -> T:
     """`solve(source)`, with no derivatives. Its results lead with the batch's axes."""
     if not is_jax(source.rows.X):
         return solve(source)

@@ -1,17 +1,16 @@
 """Give a value the derivatives of a model, which is not even traced unless they are taken."""
 
 from collections.abc import Callable
-from typing import Any, TypeVar
+from typing import Any
+
+lazy import jax
+lazy import jax.numpy as jnp
 
 from .._kernels.arrays import Array, constant
-from .._kernels.lazy import jax, jnp
 from .._kernels.loops import varying_like
 
-T = TypeVar("T")
-D = TypeVar("D")
 
-
-def differentiable(value: T, model: Callable[[D], T], data: D) -> T:
+def differentiable[T, D](value: T, model: Callable[[D], T], data: D) -> T:
     """`value`, with the derivatives of `model(data)`, to every order.
 
     The model must take all the arrays that it needs from `data`. Under `vmap`, a part of it may
@@ -20,7 +19,7 @@ def differentiable(value: T, model: Callable[[D], T], data: D) -> T:
     return implicit(value, lambda moved, _data, _value: model(moved), data)
 
 
-def implicit(value: T, model: Callable[[D, D, T], T], data: D) -> T:
+def implicit[T, D](value: T, model: Callable[[D, D, T], T], data: D) -> T:
     """`differentiable`, for a `model(moved, data, value)` that holds only to first order.
 
     Its slope in `moved`, at `data`, must be that of the value for all data nearby. Higher
@@ -31,16 +30,12 @@ def implicit(value: T, model: Callable[[D, D, T], T], data: D) -> T:
     def held(value: T, data: D) -> T:
         return value
 
-    # Before JAX 0.12, `scan` may inline a bare `custom_jvp` and silently lose its rule. It leaves
-    # one inside a checkpoint alone.
-    guarded = jax.checkpoint(held, prevent_cse=False)
-
     def push(primals: tuple[T, D], tangents: tuple[Any, Any]) -> tuple[T, T]:
         structure: Any  # JAX ships no stub for this class
         leaves, structure = jax.tree.flatten(primals[1])
         moves = structure.flatten_up_to(tangents[1])
         zero = jax.custom_derivatives.SymbolicZero
-        value = guarded(*primals)
+        value = held(*primals)
         moving = [i for i, move in enumerate(moves) if not isinstance(move, zero)]
 
         def of_moving(*arrays: Array) -> T:
@@ -54,7 +49,7 @@ def implicit(value: T, model: Callable[[D, D, T], T], data: D) -> T:
         return value, change
 
     held.defjvp(push, symbolic_zeros=True)
-    return guarded(varying_like(constant(value), data), data)
+    return held(varying_like(constant(value), data), data)
 
 
 def vanishing(a: Array) -> Array:

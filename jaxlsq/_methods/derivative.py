@@ -13,6 +13,10 @@ import functools
 from collections.abc import Callable
 from typing import Any
 
+lazy import jax
+lazy import jax.numpy as jnp
+lazy from jax import lax
+
 from .._kernels import trees
 from .._kernels.arrays import (
     Array,
@@ -25,7 +29,6 @@ from .._kernels.arrays import (
     variation,
 )
 from .._kernels.factorisations import inverse_cholesky, svd
-from .._kernels.lazy import jax, jnp, lax
 from .._kernels.loops import any_in_batch, if_any, varying_like
 from .._kernels.products import dot, identity_like, matmul, matvec, vecmat
 from .._runners.traced import Traced

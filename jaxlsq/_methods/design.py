@@ -4,10 +4,10 @@ import dataclasses
 from typing import Self
 
 import numpy as np
+lazy import jax.numpy as jnp
 
 from .._kernels import trees
 from .._kernels.arrays import Array, constant, finite, join, lift, nonzero, only, pad
-from .._kernels.lazy import jnp
 from .._kernels.products import dot, einsum, matvec, vecmat
 from .._kernels.trees import static
 from .._sources.dense import Dense
@@ -50,7 +50,7 @@ class Design:
     shift: Array | None  # [..., p]
 
     @classmethod
-    def of(cls, source: Dense, solved: Solved, failed: Array, *, is_clean: bool) -> "Design":
+    def of(cls, source: Dense, solved: Solved, failed: Array, *, is_clean: bool) -> Design:
         """As all the targets share it. `is_clean` promises that no problem has `failed`."""
         rows, ridge = source.rows, source.spec.ridge
         X, y, w = rows.X[..., None, :, :], rows.Y.mT, None
@@ -157,7 +157,7 @@ class GramDesign(Design):
     is_rebased: bool = static()
 
     @classmethod
-    def of_sums(cls, sums: Packed, given: Basis | None, spec: Spec) -> "GramDesign":
+    def of_sums(cls, sums: Packed, given: Basis | None, spec: Spec) -> GramDesign:
         p, basis = sums.packing.p, given or Basis.unchanged(sums)
         U, C = basis.U[..., :p], basis.U[..., p:].mT
         X = pad(U, -2, before=1, after=1)[:, None]

@@ -5,10 +5,12 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 import numpy as np
+lazy import jax
+lazy import jax.numpy as jnp
+lazy from jax import lax
 
 from .._kernels.arrays import Array, join, nonzero
 from .._kernels.doubled import times_power_of_two
-from .._kernels.lazy import jax, jnp, lax
 from .._kernels.loops import varying_like
 from .._kernels.products import dot
 from .._runners.runner import Runner, Work
@@ -233,9 +235,7 @@ class _Coordinates(NamedTuple):
     y_mean: Array | None  # [..., k]: and from the targets
 
     @classmethod
-    def of(
-        cls, source: Dense, scaling: Scaling, data: Standardised, scaled: bool
-    ) -> "_Coordinates":
+    def of(cls, source: Dense, scaling: Scaling, data: Standardised, scaled: bool) -> _Coordinates:
         spec, mean, y_mean, power = source.spec, None, None, scaling.x
         if data.centre is not None and scaled:
             mean, y_mean = data.centre.shift + data.centre.offset, data.y_mean

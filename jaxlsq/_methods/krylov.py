@@ -32,7 +32,7 @@ class Operator(NamedTuple):
     penalty: Array
 
     @classmethod
-    def of(cls, A: Array, penalty: Array) -> "Operator":
+    def of(cls, A: Array, penalty: Array) -> Operator:
         A = A[..., None, :, :]
         return cls(lambda z: matvec(A, z), lambda r: vecmat(r, A), penalty[..., None, :])
 
@@ -140,7 +140,7 @@ class Tolerance(NamedTuple):
     noise: float  # of the gradient, relative to the residual
 
     @classmethod
-    def of(cls, tol: float | None, p: int, eps: float) -> "Tolerance":
+    def of(cls, tol: float | None, p: int, eps: float) -> Tolerance:
         noise = (GRADIENT_NOISE + p**0.5) * eps
         return cls(eps**0.75, eps**0.5, noise) if tol is None else cls(tol, tol, noise)
 
@@ -172,7 +172,7 @@ class Standardised(NamedTuple):
     y_mean: Array | None  # [..., k]
 
     @classmethod
-    def of(cls, rows: Rows, spec: Spec, scaling: Scaling) -> "Standardised":
+    def of(cls, rows: Rows, spec: Spec, scaling: Scaling) -> Standardised:
         X, Y, w = scaling.centred(rows)
         xp, centre, y_mean, mean = namespace(X), None, None, None
         sqrt_w = xp.ones_like(X[..., 0]) if w is None else xp.sqrt(w)

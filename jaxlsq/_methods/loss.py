@@ -5,8 +5,10 @@ import math
 from collections.abc import Callable, Iterable, Iterator, Sequence
 
 import numpy as np
+lazy import jax
+lazy import jax.numpy as jnp
+lazy from jax import lax
 
-from .._kernels.lazy import JaxArray, jax, jnp, lax
 from .._runners.programs import Program
 
 # One call evaluates this many points, to spread its overhead, unless they exceed so many entries.
@@ -23,7 +25,7 @@ class Loss:
     """
 
     def __init__(
-        self, f: Callable[[JaxArray], JaxArray], point: np.ndarray, dtypes: Sequence[np.dtype]
+        self, f: Callable[[jax.Array], jax.Array], point: np.ndarray, dtypes: Sequence[np.dtype]
     ) -> None:
         value = jax.eval_shape(f, point)
         if not jnp.issubdtype(value.dtype, jnp.floating):
@@ -33,18 +35,18 @@ class Loss:
         points = np.zeros((self._block, *point.shape), point.dtype)
         cotangents = np.zeros((self._block, *value.shape), value.dtype)
 
-        def pull_back(pair: tuple[JaxArray, JaxArray]) -> tuple[JaxArray, JaxArray]:
+        def pull_back(pair: tuple[jax.Array, jax.Array]) -> tuple[jax.Array, jax.Array]:
             values, pullback = jax.vjp(f, pair[0])
             return values, pullback(pair[1])[0]
 
-        def push_forward(x: JaxArray, tangents: JaxArray) -> JaxArray:
+        def push_forward(x: jax.Array, tangents: jax.Array) -> jax.Array:
             return jax.vmap(lambda tangent: jax.jvp(f, (x,), (tangent,))[1])(tangents)
 
         self._reverse = Program(lambda *pairs: lax.map(pull_back, pairs), points, cotangents)
         self._forward: Program | None
         try:
             self._forward = Program(push_forward, point, points)
-        except (TypeError, NotImplementedError):  # A custom_vjp has no forward mode.
+        except TypeError, NotImplementedError:  # A custom_vjp has no forward mode.
             self._forward = None
 
         self.batch = self._batch_shape()

@@ -37,7 +37,7 @@ class Neighbourhood(NamedTuple):
     loss_noise: np.ndarray  # [problems]
 
     @classmethod
-    def of(cls, loss: Loss, rng: np.random.Generator) -> "Neighbourhood":
+    def of(cls, loss: Loss, rng: np.random.Generator) -> Neighbourhood:
         x, eps = loss.x, loss.eps
         ((terms, gradient),) = loss.evaluate([x])
         size = _or_zero(np.abs(terms).sum(-1))

@@ -4,9 +4,10 @@ import functools
 from typing import NamedTuple, cast
 
 import numpy as np
+lazy import jax
+lazy import jax.numpy as jnp
 
 from .._kernels.arrays import Array, constant, namespace
-from .._kernels.lazy import jax, jnp
 from .._runners.host import Host
 from .._runners.runner import Runner
 from .._runners.traced import Traced

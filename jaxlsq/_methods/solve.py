@@ -3,13 +3,13 @@
 import dataclasses
 import math
 from collections.abc import Callable
-from typing import Protocol, TypeVar
+from typing import Protocol
 
 import numpy as np
+lazy import jax
 
 from .._kernels import trees
 from .._kernels.arrays import Array, is_jax, join, namespace
-from .._kernels.lazy import jax
 from .._runners.runner import Runner, Work
 from .._runners.traced import Traced
 from .._sources.dense import Dense
@@ -24,8 +24,6 @@ from .derivative import with_derivatives
 from .gd import GradientDescent
 from .ladder import Ladder
 from .targets import each_design_once, in_slabs
-
-T = TypeVar("T")
 
 
 class Method(Protocol):
@@ -106,7 +104,7 @@ def _solve_complex(run: Runner, method: Method) -> Solved:
     return solved._replace(coef=coef, factor=solved.factor._replace(rank=solved.factor.rank // 2))
 
 
-def for_no_problems(function: Callable[[Dense], T], source: Dense) -> T:
+def for_no_problems[T](function: Callable[[Dense], T], source: Dense) -> T:
     """The empty results of an empty batch, with the shapes that one problem would give."""
     xp, axes = namespace(source.rows.X), len(source.batch)
     one = trees.map(lambda a: xp.zeros((1,) * axes + a.shape[axes:], a.dtype), source)

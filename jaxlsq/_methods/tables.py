@@ -4,9 +4,12 @@ import functools
 import math
 from collections.abc import Callable
 
+lazy import jax
+lazy import jax.numpy as jnp
+lazy from jax import lax
+
 from .._kernels import sizes, trees
 from .._kernels.arrays import Array, constant
-from .._kernels.lazy import jax, jnp, lax
 from .._kernels.platforms import device_tuning
 from .._runners.picking import flatten, spread
 from .._runners.traced import Traced

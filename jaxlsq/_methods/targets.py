@@ -3,7 +3,7 @@
 import functools
 import math
 from collections.abc import Callable
-from typing import Any, TypeVar
+from typing import Any
 
 import numpy as np
 
@@ -15,15 +15,13 @@ from .._sources.slabs import Slabs, as_targets, has_large_y, shared_axes, shared
 from .._stages.rows import Drop, Rows
 from .._stages.solved import Factor, Solved
 
-T = TypeVar("T")
-
 
 def has_targets_apart(rows: Rows) -> bool:
     """Whether each of several targets has its own rows, and so its own design."""
     return rows.drop is Drop.ANY and rows.Y.shape[-1] > 1
 
 
-def each_design_once(solve: Callable[[Dense], T], source: Dense) -> T:
+def each_design_once[T](solve: Callable[[Dense], T], source: Dense) -> T:
     """`solve(source)`, with every batch axis made either one of designs or more targets.
 
     The arrays that `solve` gives lead with the batch and an axis of targets, which has length 1
@@ -79,13 +77,13 @@ def in_slabs(run: Runner, solve: Callable[[Runner], Solved], work: Work) -> Solv
     return own._replace(factor=trees.map(lambda a: a[0], factor)) if is_shared else own
 
 
-def without_targets(tree: T, axis: int) -> T:
+def without_targets[T](tree: T, axis: int) -> T:
     """Results for one target, without that `axis`."""
     index = (*[slice(None)] * axis, 0)
     return trees.map(lambda a: a[index], tree)
 
 
-def map_blocks(run: Runner, step: Step[T], work: Work) -> T:
+def map_blocks[T](run: Runner, step: Step[T], work: Work) -> T:
     """`run.map`, a block of targets at a time."""
     source = run.source
     if _fits_one_block(source):
@@ -94,7 +92,7 @@ def map_blocks(run: Runner, step: Step[T], work: Work) -> T:
     return _joined(results, source, None)
 
 
-def repair(run: Runner, flags: Array, step: Step[T], state: T, work: Work) -> T:
+def repair[T](run: Runner, flags: Array, step: Step[T], state: T, work: Work) -> T:
     """`run.where`, for `flags` `[..., k]`, and only for the blocks of targets that hold one."""
     if _fits_one_block(run.source):
         return run.where(flags.any(-1), step, state, work=work)
@@ -102,7 +100,7 @@ def repair(run: Runner, flags: Array, step: Step[T], state: T, work: Work) -> T:
     return run.where(flags.any(-1), redo, state, flags, state, work=work)
 
 
-def _redo_blocks(step: Step[T], work: Work, run: Runner, flags: Array, state: T) -> T:
+def _redo_blocks[T](step: Step[T], work: Work, run: Runner, flags: Array, state: T) -> T:
     source = run.source
     flags, state = trees.map(lambda a: _split(a, source), (flags, state))
     flags = flags.any(-1)
@@ -137,7 +135,7 @@ def _split(a: Array, source: Dense) -> Array:
     return a.reshape(*a.shape[:axis], blocks, width, *a.shape[axis + 1 :])
 
 
-def _joined(tree: T, source: Dense, leading: Array | None) -> T:
+def _joined[T](tree: T, source: Dense, leading: Array | None) -> T:
     """Undo `_split`. What targets share comes from the `leading` block, or else the first."""
     axis = len(source.batch)
     before = (slice(None),) * axis

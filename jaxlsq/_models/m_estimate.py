@@ -5,6 +5,8 @@ import math
 from typing import NamedTuple
 
 import numpy as np
+lazy import jax
+lazy import jax.numpy as jnp
 
 from .._kernels import trees
 from .._kernels.arrays import (
@@ -20,7 +22,6 @@ from .._kernels.arrays import (
     variation,
 )
 from .._kernels.factorisations import svd
-from .._kernels.lazy import jax, jnp
 from .._kernels.products import dot, matmul, matvec, norm, vecmat
 from .._kernels.selection import middle_values
 from .._methods.deferred import differentiable
@@ -132,7 +133,7 @@ class _Sample(NamedTuple):
     exact: Array  # [...]: whether they are the majority
 
     @classmethod
-    def of(cls, source: Dense, state: State, plane: Plane, failed: Array) -> "_Sample":
+    def of(cls, source: Dense, state: State, plane: Plane, failed: Array) -> _Sample:
         rows, xp, w = source.rows, namespace(failed), source.rows.row_weights()
         X, Y = (finite(rows.measured(a, None, w)) for a in (rows.X, rows.Y))
         y = Y[..., 0]

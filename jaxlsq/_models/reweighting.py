@@ -7,7 +7,7 @@ not limit convergence.
 import dataclasses
 import functools
 import statistics
-from typing import ClassVar, NamedTuple, TypeVar
+from typing import ClassVar, NamedTuple
 
 import numpy as np
 
@@ -27,8 +27,6 @@ from .._stages.rows import Rows
 from .._stages.solved import Centre, Factor
 from .._stages.spec import Keep
 from .._status import Status
-
-T = TypeVar("T")
 
 # The median size of a standard normal error.
 MEDIAN_SIZE = statistics.NormalDist().inv_cdf(0.75)
@@ -303,5 +301,5 @@ def _rescaled(state: State, errors: Array) -> tuple[Array, State]:
     return found, state._replace(scale=scale, drift=drift, damping=damping)
 
 
-def _choose(mask: Array, new: T, old: T) -> T:
+def _choose[T](mask: Array, new: T, old: T) -> T:
     return trees.map(functools.partial(choose, mask), new, old)

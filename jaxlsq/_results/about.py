@@ -17,7 +17,7 @@ class About:
     labels: Labels = NO_LABELS
     by: tuple[str, ...] = ()  # the key columns that name a group
 
-    def replace(self, **changes: Any) -> "About":
+    def replace(self, **changes: Any) -> About:
         return dataclasses.replace(self, **changes)
 
 

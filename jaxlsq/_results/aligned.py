@@ -10,8 +10,7 @@ from .._inputs.conversion import ArrayInput, LabelInput, RowsInput
 from .._inputs.keys import columns_like, encode, locate, sort_rows
 from .._inputs.named_columns import NamedColumns, is_single
 from .._kernels import trees
-from .._kernels.arrays import Array, NumpyOrJax, lift, namespace, only
-from .._kernels.lazy import Tracer
+from .._kernels.arrays import Array, NumpyOrJax, is_tracer, lift, namespace, only
 from .._runners.compiling import portable
 from .._stages.solved import Solved
 from . import indexing, new_rows
@@ -111,7 +110,7 @@ class GroupFit(_Aligned):
             groups = {name: columns.native(name) for name in by}
         if keys is None:
             raise ValueError("this fit lost its keys when it was indexed by a traced array")
-        if isinstance(groups, Tracer):
+        if is_tracer(groups):
             return groups
         is_row = getattr(X, "ndim", None) == 1 and new_rows.is_record(self.about, X)
         return columns_like(keys, groups, X=None if is_row else X, y=y)
@@ -120,7 +119,7 @@ class GroupFit(_Aligned):
         """The problem of each row, or −1."""
         keys = self.about.labels.keys
         assert keys is not None
-        if not isinstance(groups, Tracer):
+        if not is_tracer(groups):
             count = len(next(iter(groups.values())))
             index = locate(keys, groups, count if rows is None or count == 1 else rows)
             return index if rows is None else np.broadcast_to(index, rows)
@@ -195,7 +194,7 @@ class RollingFit(_Aligned):
 
 def _concrete(labels: Any) -> new_rows.Groups:
     """The columns that tell a formula's series apart. With a single key there is one series."""
-    if isinstance(labels, Tracer):
+    if is_tracer(labels):
         return None
     return labels if len(next(iter(labels.values()))) > 1 else {}
 

@@ -4,15 +4,14 @@ from collections.abc import Iterable
 
 import numpy as np
 
-from .._kernels.arrays import Array
-from .._kernels.lazy import JaxArray, Tracer
+from .._kernels.arrays import Array, is_jax_array, is_tracer
 from .._status import Status
 
 
 def is_concrete(value: object) -> bool:
     """Whether `value` is an array with numbers in it. A pytree's leaves can be anything."""
-    is_array = isinstance(value, np.ndarray | np.generic | JaxArray)
-    return is_array and not isinstance(value, Tracer)
+    is_array = isinstance(value, np.ndarray | np.generic) or is_jax_array(value)
+    return is_array and not is_tracer(value)
 
 
 def show(field: str, values: Array) -> str:

@@ -1,13 +1,14 @@
 """How a result's properties get their values: at once where that is possible, or else compiled."""
 
 import functools
+import sys
 from collections.abc import Callable
 from typing import Any
 
 import numpy as np
+lazy import jax
 
 from .._kernels.arrays import Array, NumpyOrJax
-from .._kernels.lazy import ShapeDtypeStruct, jax
 from .._runners.buffers import writable
 from .._runners.compiling import portable
 from .._stages.solved import Solved
@@ -39,7 +40,8 @@ def evaluate(
 
 def _call(function: Callable[..., Any], tree: Any, **static: Any) -> NumpyOrJax:
     """The result of `jax.eval_shape` holds only shapes, and so do its properties."""
-    if isinstance(tree.status if isinstance(tree, Solved) else tree, ShapeDtypeStruct):
+    leaf = tree.status if isinstance(tree, Solved) else tree
+    if "jax" in sys.modules and isinstance(leaf, jax.ShapeDtypeStruct):
         return jax.eval_shape(functools.partial(function, **static), tree)
     return function(tree, **static)
 

@@ -8,8 +8,7 @@ import numpy as np
 
 from .._inputs.conversion import ArrayInput, RowsInput
 from .._kernels import trees
-from .._kernels.arrays import Array, NumpyOrJax
-from .._kernels.lazy import Tracer
+from .._kernels.arrays import Array, NumpyOrJax, is_tracer
 from .._runners.compiling import portable
 from .._stages.solved import Solved
 from .._statistics import inference
@@ -269,7 +268,7 @@ class Fit(Solution):
     def summary(self, level: float = 0.95) -> Report:
         """A report for a terminal or a notebook: of one fit, or of the spread across a batch."""
         level = check_level(level)
-        if isinstance(self.solved.status, Tracer):
+        if is_tracer(self.solved.status):
             raise TypeError("a summary needs values; return the fit from the transformation first")
         fit = trees.map(np.asarray, self)
         if fit.status.size == 1:

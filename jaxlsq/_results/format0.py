@@ -26,6 +26,7 @@ from .fit import Fit
 from .hypothesis import FTest
 from .robust_fit import RobustFit
 from .solution import Solution
+lazy from .._inputs.formula import Expansion
 
 UNKNOWN_RUNG = -1
 
@@ -123,8 +124,6 @@ def _row_summary(old: Any) -> Any:
 
 
 def _expansion(old: Any) -> Any:
-    from .._inputs.formula import Expansion
-
     def as_text(factor: Any) -> tuple[str, str]:
         return factor.expr, factor.eval_method.value
 

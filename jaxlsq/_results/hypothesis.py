@@ -3,15 +3,14 @@
 import dataclasses
 import numbers
 from collections.abc import Mapping, Sequence
-from typing import Any, TypeAlias, cast
+from typing import Any, cast
 
 import numpy as np
 
 from .._inputs.conversion import ArrayInput, as_array
 from .._inputs.messages import listing
 from .._kernels import trees
-from .._kernels.arrays import Array, NumpyOrJax, is_jax, namespace
-from .._kernels.lazy import JaxArray
+from .._kernels.arrays import Array, NumpyOrJax, is_jax, is_jax_array, namespace
 from .._kernels.trees import static
 from .._runners.compiling import portable
 from .._stages.solved import Solved
@@ -22,7 +21,7 @@ from .display import as_call, is_concrete, show
 from .table import long_table
 
 # A formula's term, a parameter's name, a list of those, or a matrix of contrasts.
-Hypothesis: TypeAlias = str | Sequence[str] | ArrayInput
+type Hypothesis = str | Sequence[str] | ArrayInput
 
 
 @trees.register
@@ -105,7 +104,7 @@ def _read_contrasts(
     """`[r, P]` or `[P]`, from a term, a name, a list of those, or the matrix itself."""
     if isinstance(hypothesis, str):
         hypothesis = [hypothesis]
-    if not isinstance(hypothesis, JaxArray) and np.ndim(hypothesis) == 1:
+    if not is_jax_array(hypothesis) and np.ndim(hypothesis) == 1:
         items = list(hypothesis)
         if items and all(isinstance(item, str) for item in items):
             columns = [j for item in items for j in positions(item, names, terms)]

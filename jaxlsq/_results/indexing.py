@@ -4,7 +4,7 @@ import numbers
 import operator
 from collections.abc import Hashable
 from types import EllipsisType
-from typing import Any, TypeAlias, TypeVar
+from typing import Any
 
 import numpy as np
 
@@ -12,17 +12,15 @@ from .._inputs.conversion import ArrayInput, LabelInput, as_array
 from .._inputs.labels import Labels
 from .._inputs.messages import listing
 from .._kernels import trees
-from .._kernels.lazy import Tracer
+from .._kernels.arrays import is_tracer
 from .._runners.compiling import portable
 from .about import About
 
-T = TypeVar("T")
-
 # Along one axis: a position, a slice, a list of positions or a mask.
-Position: TypeAlias = int | slice | EllipsisType | ArrayInput
-Positions: TypeAlias = Position | tuple[Position, ...]
+type Position = int | slice | EllipsisType | ArrayInput
+type Positions = Position | tuple[Position, ...]
 # Positions, keys and names of targets.
-Index: TypeAlias = Positions | Hashable | LabelInput
+type Index = Positions | Hashable | LabelInput
 
 
 def by_label(index: Any, labels: Labels, axes: int, several_targets: bool) -> Any:
@@ -55,7 +53,7 @@ def _is_label(item: Any, integers: bool) -> bool:
         return all(_is_label(part, True) for part in item)
     if isinstance(item, numbers.Integral) and not isinstance(item, np.timedelta64):
         return integers
-    return not (item is ... or isinstance(item, slice | Tracer) or np.ndim(item))
+    return not (item is ... or isinstance(item, slice) or is_tracer(item) or np.ndim(item))
 
 
 def _is_text(item: Any) -> bool:
@@ -94,7 +92,7 @@ def by_position(index: Any, shape: tuple[int, ...]) -> list[Any]:
         if isinstance(item, slice):
             bounds = item.start, item.stop, item.step
             return slice(*(None if bound is None else operator.index(bound) for bound in bounds))
-        traced = isinstance(item, Tracer)
+        traced = is_tracer(item)
         item = item if traced else np.asarray(as_array("index", item))
         if item.dtype == bool and item.shape == (size,) and not traced:
             return np.flatnonzero(item)
@@ -117,7 +115,7 @@ def keeps_axis(item: Any) -> bool:
 def select_about(about: About, items: list[Any]) -> About:
     """What is left of the names after `select`. A traced index loses those of its axis."""
     labels, several = about.labels, about.several_targets
-    traced = [isinstance(item, Tracer) for item in items]
+    traced = [is_tracer(item) for item in items]
     if labels.keys is not None:
         at = -1 - several
         known = keeps_axis(items[at]) and not traced[at]
@@ -128,7 +126,7 @@ def select_about(about: About, items: list[Any]) -> About:
     return about.replace(several_targets=several and keeps_axis(items[-1]), labels=labels)
 
 
-def select(tree: T, items: list[Any], shape: tuple[int, ...]) -> T:
+def select[T](tree: T, items: list[Any], shape: tuple[int, ...]) -> T:
     """Index arrays whose leading axes are those of `shape`, or of length 1 where shared."""
     slices = tuple((i.start, i.stop, i.step) if isinstance(i, slice) else None for i in items)
     positions = [None if isinstance(item, slice) else item for item in items]
@@ -136,7 +134,9 @@ def select(tree: T, items: list[Any], shape: tuple[int, ...]) -> T:
 
 
 @portable
-def _select(tree: T, positions: list[Any], *, slices: tuple[Any, ...], shape: tuple[int, ...]) -> T:
+def _select[T](
+    tree: T, positions: list[Any], *, slices: tuple[Any, ...], shape: tuple[int, ...]
+) -> T:
     """Each axis has its `positions`, or else the bounds of a slice, which are static."""
 
     def pick(array: Any) -> Any:

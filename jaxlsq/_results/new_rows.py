@@ -7,6 +7,7 @@ from collections.abc import Mapping, Sequence
 from typing import Any, Literal
 
 import numpy as np
+lazy import jax
 
 from .._inputs.arguments import read
 from .._inputs.conversion import ArrayInput, RowsInput, as_array, narrow
@@ -14,8 +15,7 @@ from .._inputs.frames import check_indexes, column_names, frame_names, index_of,
 from .._inputs.labels import Formula
 from .._inputs.messages import warn_caller
 from .._inputs.named_columns import NamedColumns, holds_records, is_single
-from .._kernels.arrays import Array, finite, is_jax, lift, namespace, only
-from .._kernels.lazy import JaxArray, jax
+from .._kernels.arrays import Array, finite, is_jax, is_jax_array, lift, namespace, only
 from .._kernels.products import norm
 from .._runners.compiling import portable
 from .._stages.solved import Solved
@@ -78,7 +78,7 @@ def read_precision(kind: IntervalKind, weights: ArrayInput, rows: int) -> Array:
 
 def is_by_name(about: About, X: RowsInput) -> bool:
     """Whether a formula reads `X`. An array holds the formula's columns themselves."""
-    is_array = isinstance(X, np.ndarray | JaxArray) and X.ndim > 0
+    is_array = (isinstance(X, np.ndarray) or is_jax_array(X)) and X.ndim > 0
     return about.labels.formula is not None and X is not None and not is_array
 
 

@@ -47,7 +47,7 @@ class RidgePath:
         """That of `fit`."""
         return self.fit.status
 
-    def __getitem__(self, index: Index) -> "RidgePath":
+    def __getitem__(self, index: Index) -> RidgePath:
         """Pick problems or targets, as from a `Fit`."""
         fit, shape = self.fit, self.status.shape
         labels = fit.about.labels.replace(targets=fit.target_names)

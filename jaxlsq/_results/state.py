@@ -8,16 +8,15 @@ import copyreg
 import dataclasses
 import math
 from collections.abc import Callable, Mapping
-from typing import Any, NamedTuple, TypeVar
+from typing import Any, NamedTuple
 
 import numpy as np
+lazy import jax
 
 from .._inputs.messages import warn_caller
 from .._inputs.stored_formula import Absent
-from .._kernels.lazy import JaxArray, Tracer, jax
+from .._kernels.arrays import is_jax_array, is_tracer
 from .scalars import SCALARS, scalar_name
-
-C = TypeVar("C", bound=type)
 
 # The names of registered types and of their fields are part of the format. To change one, raise
 # this number and convert the earlier states; a new field needs only a default. Format 0 is that of
@@ -44,7 +43,7 @@ def register(kind: type, record: Record) -> None:
     copyreg.pickle(kind, reduce)
 
 
-def storable(kind: C) -> C:
+def storable[C: type](kind: C) -> C:
     """`register` a dataclass or a named tuple by its fields, less any leading underscores."""
     names = getattr(kind, "_fields", None) or [field.name for field in dataclasses.fields(kind)]
     attributes = {name.lstrip("_"): name for name in names}
@@ -86,10 +85,10 @@ class NewerFormatError(ValueError):
 class _JaxLeaf:
     """A JAX array that a copy keeps where it is, and that a pickle holds as NumPy's."""
 
-    def __init__(self, array: JaxArray) -> None:
+    def __init__(self, array: jax.Array) -> None:
         self.array = array
 
-    def __deepcopy__(self, memo: Any) -> "_JaxLeaf":
+    def __deepcopy__(self, memo: Any) -> _JaxLeaf:
         return _JaxLeaf(self.array.copy())
 
     def __reduce__(self) -> tuple[Any, ...]:
@@ -120,7 +119,7 @@ class _Encoder:
             return {"type": name, "parts": self._each(SCALARS[name].split(value), path)}
         if kind is FromContext:
             return self._from_context(value, path)
-        if isinstance(value, JaxArray):
+        if is_jax_array(value):
             return self._jax_array(value, path)
         if not self.for_file:
             return self._leaf("array" if kind is np.ndarray else "object", value, path)
@@ -139,10 +138,10 @@ class _Encoder:
         self.leaves[path] = value
         return {"type": kind, "name": path}
 
-    def _jax_array(self, array: JaxArray, path: str) -> dict[str, Any]:
+    def _jax_array(self, array: jax.Array, path: str) -> dict[str, Any]:
         if not self.for_file:
             return self._leaf("jax.Array", _JaxLeaf(array), path)
-        if isinstance(array, Tracer):
+        if is_tracer(array):
             raise TypeError("save needs values; return the result from the transformation first")
         return self._numpy_array(np.asarray(array), path) | {"type": "jax.Array"}
 
@@ -152,8 +151,6 @@ class _Encoder:
             return {"type": "objects", "shape": list(array.shape), "items": items}
         if array.dtype.kind not in "biufcSUMm":
             raise UnstorableError(f"cannot save {path}, of dtype {array.dtype}; convert it first")
-        if array.dtype.kind in "Mm":  # NumPy 2.0 cannot write the dtype that a later one pickled.
-            array = array.view(array.dtype.str)
         return self._leaf("array", array, path)
 
     def _from_context(self, entry: FromContext, path: str) -> Any:
@@ -233,7 +230,7 @@ def would_narrow(array: Any) -> bool:
     return inexact and jax.dtypes.canonicalize_dtype(array.dtype) != array.dtype
 
 
-def to_jax(array: Any) -> JaxArray:
+def to_jax(array: Any) -> jax.Array:
     """A concrete JAX array, even while the caller is tracing."""
     with jax.core.eval_context():
         return jax.device_put(array)

@@ -10,13 +10,13 @@ import uuid
 import zipfile
 from collections.abc import Iterator, Mapping
 from pathlib import Path
-from typing import IO, Any, TypeAlias
+from typing import IO, Any
 
 import numpy as np
 
 from . import format0, records, state
 
-PathOrFile: TypeAlias = str | os.PathLike[str] | IO[bytes]
+type PathOrFile = str | os.PathLike[str] | IO[bytes]
 
 MANIFEST = "jaxlsq.json"
 ZIP_START = b"PK"
@@ -125,7 +125,7 @@ def _as_damage(message: str) -> Iterator[None]:
     """Bad bytes can raise almost anything. What the file is not to blame for passes through."""
     try:
         yield
-    except (ImportError, MemoryError, Warning, state.NewerFormatError):
+    except ImportError, MemoryError, Warning, state.NewerFormatError:
         raise
     except Exception as error:
         raise ValueError(f"{message} ({type(error).__name__}: {error})") from error

@@ -39,7 +39,7 @@ class GradientCheck:
     """If the largest `error` is along a random direction, the given slope and the reference."""
 
     @classmethod
-    def of(cls, given: np.ndarray, batch: tuple[int, ...], found: Comparison) -> "GradientCheck":
+    def of(cls, given: np.ndarray, batch: tuple[int, ...], found: Comparison) -> GradientCheck:
         errors = found.errors.reshape(3, *given.shape)
         which, *worst = map(int, np.unravel_index(errors.argmax(), errors.shape))
         reverse, forward, central = found.references.reshape(errors.shape)

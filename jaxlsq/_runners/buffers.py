@@ -7,14 +7,11 @@ more than a fit. So tiles pass through aligned buffers that each thread keeps fo
 import math
 import threading
 from collections.abc import Sequence
-from typing import TypeVar
 
 import numpy as np
 
 from .._kernels import sizes
 from .threads import in_threads
-
-T = TypeVar("T")
 
 
 def aligned_empty(shape: Sequence[int], dtype: np.dtype) -> np.ndarray:
@@ -64,7 +61,7 @@ def overwritable(array: np.ndarray) -> np.ndarray:
     return copy
 
 
-def writable(array: T) -> T:
+def writable[T](array: T) -> T:
     """`array`, copied if it is a NumPy view that is broadcast or that shows a JAX buffer."""
     return array.copy() if isinstance(array, np.ndarray) and not array.flags.writeable else array
 

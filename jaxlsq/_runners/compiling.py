@@ -6,17 +6,14 @@ import itertools
 import os
 import sys
 from collections.abc import Callable, Iterator
-from typing import Any, TypeVar
+from typing import Any
 
 import numpy as np
+lazy import jax
 
 from .._kernels import sizes, trees
-from .._kernels.arrays import is_jax
-from .._kernels.lazy import Tracer, jax
+from .._kernels.arrays import is_jax, is_tracer
 from .partitioning import on_their_mesh, partitioned
-
-T = TypeVar("T")
-F = TypeVar("F", bound=Callable[..., Any])
 
 
 class _Programs:
@@ -33,13 +30,13 @@ class _Programs:
 
     @functools.cached_property
     def stage(self) -> Any:
-        def stage(function: Callable[..., T], static: Any, /, *arguments: Any) -> T:
+        def stage[T](function: Callable[..., T], static: Any, /, *arguments: Any) -> T:
             self.traced += 1
             return function(*arguments, **dict(static))
 
         return jax.jit(stage, static_argnums=(0, 1))
 
-    def __call__(self, function: Callable[..., T], /, *arguments: Any, **static: Any) -> T:
+    def __call__[T](self, function: Callable[..., T], /, *arguments: Any, **static: Any) -> T:
         if self.is_stuck:
             raise RuntimeError(
                 "this process was forked after JAX had started, so compiled code would hang; "
@@ -73,7 +70,7 @@ def at_once(device: Any) -> Iterator[None]:
 
 
 def has_tracers(tree: Any) -> bool:
-    return any(isinstance(a, Tracer) for a in trees.leaves(tree))
+    return any(is_tracer(a) for a in trees.leaves(tree))
 
 
 def in_host_memory(tree: Any) -> bool:
@@ -86,7 +83,7 @@ def in_host_memory(tree: Any) -> bool:
     return len(devices) == 1 and devices.pop().platform == "cpu" and not explicit
 
 
-def through_numpy(function: Callable[..., T], *arguments: Any) -> T:
+def through_numpy[T](function: Callable[..., T], *arguments: Any) -> T:
     """`function` of arrays that are `in_host_memory`, seen as NumPy's, with JAX arrays returned."""
     arrays = list(filter(is_jax, trees.leaves(arguments)))
     (device,) = arrays[0].devices()
@@ -96,17 +93,17 @@ def through_numpy(function: Callable[..., T], *arguments: Any) -> T:
         return jax.device_put(result, device if committed else None)
 
 
-def compiled_anywhere(function: Callable[..., T], /, *arguments: Any, **static: Any) -> T:
+def compiled_anywhere[T](function: Callable[..., T], /, *arguments: Any, **static: Any) -> T:
     """`compiled`, for arrays that may be sharded in any way."""
     with on_their_mesh(arguments):
         return compiled(_partitioned, *arguments, function=function, **static)
 
 
-def _partitioned(*arguments: Any, function: Callable[..., T], **static: Any) -> T:
+def _partitioned[T](*arguments: Any, function: Callable[..., T], **static: Any) -> T:
     return partitioned(function, *arguments, **static)
 
 
-def portable(function: F) -> F:
+def portable[F: Callable[..., Any]](function: F) -> F:
     """Run `function` quietly on NumPy arrays and on small JAX ones, and compiled on any others.
 
     Its keyword arguments are static.

@@ -9,7 +9,7 @@ import functools
 import math
 import threading
 from collections.abc import Callable, Iterator
-from typing import Any, NamedTuple, TypeVar
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -23,8 +23,6 @@ from .runner import HostSource, Piece, Runner, Step, Work
 from .threads import in_threads
 from .traced import Traced
 
-T = TypeVar("T")
-
 
 class Host(NamedTuple):
     """A `Runner` for a source of NumPy arrays."""
@@ -35,27 +33,27 @@ class Host(NamedTuple):
     # Set if the source is more than a tile, so that a compiled stage has to loop over it.
     loops: Work | None = None
 
-    def over(self, source: HostSource) -> "Host":
+    def over(self, source: HostSource) -> Host:
         return Host(source, self.compiles, self.is_tile)
 
-    def call(self, stage: Callable[..., T], *given: Any, **static: Any) -> T:
+    def call[T](self, stage: Callable[..., T], *given: Any, **static: Any) -> T:
         if not self.compiles:
             return stage(self.source, *given, **static)
         if self.loops is None:
             return compiled(stage, self.source, *given, **static)
         return compiled(_looped, self.source, *given, stage=stage, work=self.loops, **static)
 
-    def read(self, tree: T) -> T:
+    def read[T](self, tree: T) -> T:
         return trees.map(np.asarray, tree) if self.compiles else tree
 
-    def map(self, step: Step[T], *given: Any, work: Work) -> T:
+    def map[T](self, step: Step[T], *given: Any, work: Work) -> T:
         large = self._is_large(work)
         if self._takes_whole(work, large):
             return self._whole(step, given, work, large)
         pieces = self.source.pieces(None, work, large)
         return self._visit(step, pieces, Collector(self.source.batch), given, work)
 
-    def where(self, flags: Any, step: Step[T], state: T, *given: Any, work: Work) -> T:
+    def where[T](self, flags: Any, step: Step[T], state: T, *given: Any, work: Work) -> T:
         if not np.count_nonzero(flags):
             return state
         batch, large, given = self.source.batch, self._is_large(work), self.read(given)
@@ -69,7 +67,7 @@ class Host(NamedTuple):
     def _takes_whole(self, work: Work, large: bool) -> bool:
         return self.source.in_place if large else self.source.is_one_tile(work)
 
-    def _whole(self, step: Step[T], given: Any, work: Work, large: bool) -> T:
+    def _whole[T](self, step: Step[T], given: Any, work: Work, large: bool) -> T:
         if not large:
             results = step(Host(self.source, is_tile=self.is_tile), *given)
         else:
@@ -88,7 +86,7 @@ class Host(NamedTuple):
             return self.compiles and saving > 0
         return saving * work.cost > sizes.MODEST_BYTES
 
-    def _visit(self, step: Step[T], pieces: Any, out: "Collector", given: Any, work: Work) -> T:
+    def _visit[T](self, step: Step[T], pieces: Any, out: Collector, given: Any, work: Work) -> T:
         buffers, pieces = Buffers(), list(pieces)
 
         def solve(piece: Piece) -> T:
@@ -113,7 +111,7 @@ def compiled_tuning() -> sizes.Tuning:
     return tuning_of(device_for_numpy())
 
 
-def _looped(source: Any, *given: Any, stage: Callable[..., T], work: Work, **static: Any) -> T:
+def _looped[T](source: Any, *given: Any, stage: Callable[..., T], work: Work, **static: Any) -> T:
     return Traced(source).map(lambda run, *own: run.call(stage, *own, **static), *given, work=work)
 
 

@@ -7,13 +7,12 @@ result. So the axes are made automatic for the length of the call, and XLA parti
 import contextlib
 import functools
 from collections.abc import Callable
-from typing import Any, TypeVar
+from typing import Any
+
+lazy import jax
 
 from .._kernels import trees
-from .._kernels.arrays import is_jax
-from .._kernels.lazy import Tracer, jax
-
-T = TypeVar("T")
+from .._kernels.arrays import is_jax, is_tracer
 
 
 def on_their_mesh(tree: Any) -> contextlib.AbstractContextManager[Any]:
@@ -21,14 +20,14 @@ def on_their_mesh(tree: Any) -> contextlib.AbstractContextManager[Any]:
 
     Otherwise the constants in a loop would have none, and `vmap` could not split them.
     """
-    meshes = (jax.typeof(a).sharding.mesh for a in trees.leaves(tree) if isinstance(a, Tracer))
+    meshes = (jax.typeof(a).sharding.mesh for a in trees.leaves(tree) if is_tracer(a))
     mesh = next((each for each in meshes if each.explicit_axes), None)
     if mesh is None or not jax.sharding.get_abstract_mesh().empty:
         return contextlib.nullcontext()
     return jax.sharding.use_abstract_mesh(mesh)
 
 
-def partitioned(function: Callable[..., T], /, *arguments: Any, **static: Any) -> T:
+def partitioned[T](function: Callable[..., T], /, *arguments: Any, **static: Any) -> T:
     """`function(*arguments, **static)` inside a trace, however the arguments are sharded."""
     bound = functools.partial(function, **static)
     types = [jax.typeof(a) for a in trees.leaves(arguments) if is_jax(a)]

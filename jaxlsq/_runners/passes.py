@@ -7,28 +7,28 @@ one tile of rows go through the pass together, as one more batch axis.
 import functools
 import math
 from collections.abc import Callable
-from typing import Any, TypeVar
+from typing import Any
 
 import numpy as np
+lazy import jax
+lazy import jax.numpy as jnp
+lazy from jax import lax
 
 from .._kernels import trees
 from .._kernels.arrays import Array, is_jax, namespace, only
 from .._kernels.doubled import Doubled
-from .._kernels.lazy import jax, jnp, lax
 from .._kernels.platforms import tuning
 from .._kernels.reductions import add_blocks
 from .._stages.rows import Rows
 from .threads import in_threads
 
-T = TypeVar("T")
 
-
-def add_up(parts: T) -> T:
+def add_up[T](parts: T) -> T:
     """The merge of a pass whose results add."""
     return trees.map(add_blocks, parts)
 
 
-def merge_rows(
+def merge_rows[T](
     function: Callable[..., T], merge: Callable[[T], T], rows: Rows, *constants: Any, block: int
 ) -> T:
     """`function(rows, *constants)` on blocks of at most `block` rows, merged along a first axis.
@@ -52,7 +52,7 @@ def merge_rows(
     return _running_sum(jax.jit(visit), firsts)
 
 
-def _on_host(
+def _on_host[T](
     visit: Callable[[Any], T], merge: Callable[[T], T], firsts: np.ndarray, most: int, columns: int
 ) -> T:
     """Not a closure: one that calls itself would hold the rows until a garbage collection."""
@@ -62,22 +62,24 @@ def _on_host(
     return merge(_stack([_on_host(visit, merge, half, most, columns) for half in halves]))
 
 
-def _with_long_counts(function: Callable[..., T], *arguments: Any) -> T:
+def _with_long_counts[T](function: Callable[..., T], *arguments: Any) -> T:
     return trees.map(lambda a: a.astype(int) if a.dtype == np.int32 else a, function(*arguments))
 
 
-def _running_sum(visit: Callable[[Any], T], firsts: np.ndarray) -> T:
+def _running_sum[T](visit: Callable[[Any], T], firsts: np.ndarray) -> T:
     """The sum of results too large to keep, in doubled precision."""
 
     def add(sums: list[Doubled], first: Array) -> tuple[list[Doubled], None]:
-        return list(map(Doubled.plus, sums, map(Doubled.of, trees.leaves(visit(first))))), None
+        return list(
+            map(Doubled.plus, sums, map(Doubled.of, trees.leaves(visit(first))), strict=True)
+        ), None
 
     shapes = jax.eval_shape(visit, firsts[0])
     zeros = [Doubled.of(jnp.zeros(a.shape, a.dtype)) for a in trees.leaves(shapes)]
     return trees.with_leaves(shapes, map(Doubled.rounded, lax.scan(add, zeros, firsts)[0]))
 
 
-def _tiles(
+def _tiles[T](
     function: Callable[..., T], merge: Callable[[T], T], rows: Rows, constants: Any, block: int
 ) -> tuple[Callable[[Any], T], np.ndarray]:
     """What gives the merged result of the tile that begins at a row, and where the tiles begin."""
@@ -116,11 +118,11 @@ def _tiles(
     )
 
 
-def _stack(parts: list[T]) -> T:
+def _stack[T](parts: list[T]) -> T:
     return trees.map(lambda *arrays: np.stack(np.broadcast_arrays(*arrays)), *parts)
 
 
-def map_stacked(function: Callable[[Any], T], items: Any) -> T:
+def map_stacked[T](function: Callable[[Any], T], items: Any) -> T:
     """`lax.map`: `function` of each entry along the first axis of `items`, with stacked results."""
     leaves = trees.leaves(items)
     if is_jax(*leaves) and len(leaves[0]) > 1:

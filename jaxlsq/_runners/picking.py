@@ -2,28 +2,26 @@
 
 import math
 from collections.abc import Callable
-from typing import TypeVar
 
 import numpy as np
+lazy import jax.numpy as jnp
+lazy from jax import lax
 
 from .._kernels import trees
 from .._kernels.arrays import Array, is_jax, namespace
-from .._kernels.lazy import jnp, lax
 from .buffers import aligned_empty
 from .runner import Selection, Span
-
-T = TypeVar("T")
 
 
 def flatten(leaf: Array, batch: tuple[int, ...]) -> Array:
     return leaf.reshape(math.prod(leaf.shape[: len(batch)]), *leaf.shape[len(batch) :])
 
 
-def unflatten(tree: T, batch: tuple[int, ...]) -> T:
+def unflatten[T](tree: T, batch: tuple[int, ...]) -> T:
     return trees.map(lambda a: a.reshape(batch + a.shape[1:]), tree)
 
 
-def spread(tree: T, batch: tuple[int, ...]) -> T:
+def spread[T](tree: T, batch: tuple[int, ...]) -> T:
     """`tree`, with every array broadcast to the whole batch."""
 
     def whole(a: Array) -> Array:
@@ -34,7 +32,7 @@ def spread(tree: T, batch: tuple[int, ...]) -> T:
     return trees.map(whole, tree)
 
 
-def pick(tree: T, batch: tuple[int, ...], selection: Selection) -> T:
+def pick[T](tree: T, batch: tuple[int, ...], selection: Selection) -> T:
     """The selected problems, on one axis. What all the problems share keeps a length of 1."""
     is_traced = isinstance(selection, Span) or is_jax(selection)
     take: Callable[..., Array] = _pick_traced if is_traced else _pick_host
@@ -51,10 +49,12 @@ def _pick_traced(leaf: Array, batch: tuple[int, ...], selection: Span | Array) -
     if isinstance(selection, Span):
         if own == batch:
             return lax.dynamic_slice_in_dim(flat, selection.start, selection.size)
-        selection = selection.start + jnp.arange(selection.size, dtype=selection.start.dtype)
+        index: Array = selection.start + jnp.arange(selection.size, dtype=selection.start.dtype)
+    else:
+        index = selection
     if own != batch:
-        selection = _own_positions(selection, batch, own)
-    return flat.at[selection].get(mode="promise_in_bounds", wrap_negative_indices=False)
+        index = _own_positions(index, batch, own)
+    return flat.at[index].get(mode="promise_in_bounds", wrap_negative_indices=False)
 
 
 def _own_positions(positions: Array, batch: tuple[int, ...], own: tuple[int, ...]) -> Array:

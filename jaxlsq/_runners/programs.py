@@ -11,8 +11,10 @@ from collections.abc import Callable, Iterator
 from typing import Any
 
 import numpy as np
+lazy import jax
+lazy import jax.numpy as jnp
 
-from .._kernels.lazy import JaxArray, jax, jnp
+from .._kernels.arrays import is_jax_array
 from .compiling import compiled
 
 
@@ -25,7 +27,7 @@ class _Operations:
     jaxpr: Any = dataclasses.field(compare=False)
 
     @classmethod
-    def of(cls, jaxpr: Any) -> "_Operations":
+    def of(cls, jaxpr: Any) -> _Operations:
         digest, callbacks = hashlib.sha256(str(jaxpr).encode()), []
         for equation in _equations(jaxpr):
             for array in _embedded_arrays(equation):
@@ -63,7 +65,7 @@ class Program:
         ]
 
 
-def _run(constants: list[JaxArray], *arguments: JaxArray, operations: _Operations) -> list[Any]:
+def _run(constants: list[jax.Array], *arguments: jax.Array, operations: _Operations) -> list[Any]:
     return jax.core.eval_jaxpr(operations.jaxpr, constants, *arguments)
 
 
@@ -87,5 +89,5 @@ def _embedded_arrays(equation: Any) -> list[Any]:
 
 
 def _contents(array: Any) -> bytes:
-    is_key = isinstance(array, JaxArray) and jnp.issubdtype(array.dtype, jax.dtypes.prng_key)
+    is_key = is_jax_array(array) and jnp.issubdtype(array.dtype, jax.dtypes.prng_key)
     return np.asarray(jax.random.key_data(array) if is_key else array).tobytes()

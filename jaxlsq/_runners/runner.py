@@ -1,7 +1,7 @@
 """What the ladder asks of a runner, and what a runner asks of a source of problems."""
 
 from collections.abc import Callable, Iterable
-from typing import Any, NamedTuple, Protocol, TypeVar
+from typing import Any, NamedTuple, Protocol
 
 import numpy as np
 
@@ -9,10 +9,8 @@ from .._kernels.arrays import Array
 from .._kernels.sizes import Tuning
 from .buffers import Buffers
 
-T = TypeVar("T")
-
 # `step(run, *given)` solves the tile that `run` holds. It gives arrays that lead with its batch.
-Step = Callable[..., T]
+type Step[T] = Callable[..., T]
 
 
 class Work(NamedTuple):
@@ -89,7 +87,7 @@ class TracedSource(Source, Protocol):
     def part(self, selection: Selection) -> Any:
         """Some problems, as a source with one batch axis."""
 
-    def repairs(self, flags: Array) -> "TracedSource":
+    def repairs(self, flags: Array) -> TracedSource:
         """The source from which the flagged problems are taken again."""
 
 
@@ -103,22 +101,22 @@ class Runner(Protocol):
     def compiles(self) -> bool:
         """Whether each call of a stage is a compiled program of its own."""
 
-    def over(self, source: Any) -> "Runner":
+    def over(self, source: Any) -> Runner:
         """A runner of the same kind for another source."""
 
-    def call(self, stage: Callable[..., T], *given: Any, **static: Any) -> T:
+    def call[T](self, stage: Callable[..., T], *given: Any, **static: Any) -> T:
         """`stage(source, *given, **static)`. The result is for other stages, or for `read`.
 
         The keywords are hashable. `given` and the result lead with the source's batch.
         """
 
-    def read(self, tree: T) -> T:
+    def read[T](self, tree: T) -> T:
         """The results of stages, in a form that code between stages can compute with."""
 
-    def map(self, step: Step[T], *given: Any, work: Work) -> T:
+    def map[T](self, step: Step[T], *given: Any, work: Work) -> T:
         """`step` for every problem, a tile at a time. `given` are cut as the problems are."""
 
-    def where(self, flags: Array, step: Step[T], state: T, *given: Any, work: Work) -> T:
+    def where[T](self, flags: Array, step: Step[T], state: T, *given: Any, work: Work) -> T:
         """`state`, with `step` for the flagged problems, at a cost that follows their number.
 
         The arrays of `state` may be overwritten, so none of them may be shared.

@@ -6,20 +6,20 @@ and where the solvers would take it back into their batch, they are given tiles 
 
 import math
 from collections.abc import Callable
-from typing import Any, TypeVar
+from typing import Any
+
+lazy import jax
+lazy import jax.numpy as jnp
 
 from .._kernels import sizes, trees
 from .._kernels.arrays import Array, is_symbolic
-from .._kernels.lazy import jax, jnp
 from .._kernels.platforms import device_tuning
 from .picking import unflatten
 from .runner import TracedSource, Work
 from .traced import blank_like, update
 
-T = TypeVar("T")
 
-
-def with_symbols_mapped(function: Callable[[Any], T], source: TracedSource) -> T:
+def with_symbols_mapped[T](function: Callable[[Any], T], source: TracedSource) -> T:
     """`function(source)`, which sees a length of 1 on each axis that has a symbol."""
     axis = next((i for i, length in enumerate(source.batch) if is_symbolic(length)), None)
     if axis is None:
@@ -37,7 +37,7 @@ def with_symbols_mapped(function: Callable[[Any], T], source: TracedSource) -> T
     return jax.vmap(one, tuple(axes), axis)(*leaves)
 
 
-def in_fixed_tiles(function: Callable[[Any], T], source: TracedSource) -> T:
+def in_fixed_tiles[T](function: Callable[[Any], T], source: TracedSource) -> T:
     """`function(source)`, a tile at a time if the number of problems is a symbol."""
     batch, count = source.batch, math.prod(source.batch)
     if not is_symbolic(count):

@@ -5,19 +5,16 @@ import contextlib
 import os
 import threading
 from collections.abc import Callable, Sequence
-from typing import Any, TypeVar
+from typing import Any
 
 import numpy as np
 
 from .._kernels import sizes
 
-T = TypeVar("T")
-R = TypeVar("R")
-
 _worker = threading.local()
 
 
-def in_threads(
+def in_threads[T, R](
     function: Callable[[T], R],
     items: Sequence[T],
     *,

@@ -2,17 +2,18 @@
 
 import math
 from collections.abc import Callable
-from typing import Any, NamedTuple, TypeVar
+from typing import Any, NamedTuple
+
+lazy import jax
+lazy import jax.numpy as jnp
+lazy from jax import lax
 
 from .._kernels import trees
 from .._kernels.arrays import Array, choose
-from .._kernels.lazy import JaxArray, jax, jnp, lax
 from .._kernels.loops import if_any, varying_like, while_loop
 from .._kernels.platforms import device_tuning
 from .picking import flatten, pick, spread, unflatten
 from .runner import Span, Step, TracedSource, Work
-
-T = TypeVar("T")
 
 
 class Traced(NamedTuple):
@@ -27,16 +28,16 @@ class Traced(NamedTuple):
     def compiles(self) -> bool:
         return False
 
-    def over(self, source: TracedSource) -> "Traced":
+    def over(self, source: TracedSource) -> Traced:
         return Traced(source)
 
-    def call(self, stage: Callable[..., T], *given: Any, **static: Any) -> T:
+    def call[T](self, stage: Callable[..., T], *given: Any, **static: Any) -> T:
         return stage(self.source, *given, **static)
 
-    def read(self, tree: T) -> T:
+    def read[T](self, tree: T) -> T:
         return tree
 
-    def map(self, step: Step[T], *given: Any, work: Work) -> T:
+    def map[T](self, step: Step[T], *given: Any, work: Work) -> T:
         source, batch = self.source, self.source.batch
         count, most = math.prod(batch), max(source.tile_size(work), 1)
         if count <= most:
@@ -51,7 +52,7 @@ class Traced(NamedTuple):
         def store(results: T, number: Array) -> tuple[T, None]:
             start = jnp.minimum(number * size, count - size)
 
-            def put(whole: JaxArray, part: Array) -> Array:
+            def put(whole: jax.Array, part: Array) -> Array:
                 return lax.dynamic_update_slice_in_dim(whole, part, start, 0)
 
             return trees.map(put, results, visit(start)), None
@@ -60,7 +61,7 @@ class Traced(NamedTuple):
         results, _ = lax.scan(store, blank, jnp.arange(math.ceil(count / size), dtype=jnp.int32))
         return unflatten(results, batch)
 
-    def where(self, flags: Array, step: Step[T], state: T, *given: Any, work: Work) -> T:
+    def where[T](self, flags: Array, step: Step[T], state: T, *given: Any, work: Work) -> T:
         batch = self.source.batch
         flags, state = spread((flags, state), batch)
         source, start = self.within or (self.source.repairs(flags), jnp.int32(0))
@@ -85,7 +86,7 @@ class Traced(NamedTuple):
         return unflatten(update(redo, flat, flags.ravel(), size), batch)
 
 
-def update(function: Callable[[Array], T], state: T, flags: Array, size: int) -> T:
+def update[T](function: Callable[[Array], T], state: T, flags: Array, size: int) -> T:
     """Replace the flagged entries of `state` by `function(index)`, `size` of them at a time."""
     total = flags.sum(dtype=jnp.int32)
 
@@ -96,7 +97,7 @@ def update(function: Callable[[Array], T], state: T, flags: Array, size: int) ->
         # A short last tile repeats an entry, and writes the same result again.
         index = queue[jnp.minimum(done + jnp.arange(size, dtype=jnp.int32), total - 1)]
 
-        def put(whole: JaxArray, part: Array) -> Array:
+        def put(whole: jax.Array, part: Array) -> Array:
             return whole.at[index].set(part, mode="promise_in_bounds", wrap_negative_indices=False)
 
         return done + size, queue, trees.map(put, state, spread(function(index), (size,)))
@@ -113,6 +114,6 @@ def _flagged_first(flags: Array) -> Array:
     return jnp.zeros_like(positions).at[place].set(positions, mode="drop")
 
 
-def blank_like(shapes: T, count: int) -> T:
+def blank_like[T](shapes: T, count: int) -> T:
     """Zeros for the results of `count` problems, from the shapes of those of one tile."""
     return trees.map(lambda a: jnp.zeros_like(a, shape=(count, *a.shape[1:])), shapes)

@@ -20,7 +20,7 @@ class Clock(NamedTuple):
     rate: Array
 
     @classmethod
-    def of(cls, ticks: np.ndarray, rate: float, dtype: np.dtype) -> "Clock":
+    def of(cls, ticks: np.ndarray, rate: float, dtype: np.dtype) -> Clock:
         ticks = ticks - ticks.min()
         hi = ticks.astype(dtype)
         lo = (ticks - hi.astype(ticks.dtype)).astype(dtype)
@@ -35,11 +35,11 @@ class Clock(NamedTuple):
         age = self.halvings(row, now)
         return namespace(age).exp2(-age)
 
-    def power(self, exponent: float) -> "Clock":
+    def power(self, exponent: float) -> Clock:
         """The clock whose decays are this power of these."""
         return self._replace(rate=exponent * self.rate)
 
-    def stopped_in_gaps(self, counts: Array) -> tuple["Clock", Array]:
+    def stopped_in_gaps(self, counts: Array) -> tuple[Clock, Array]:
         """With each row at the time of the last that `counts`, and the decay since that one.
 
         However long a gap, the newest weight of a window is then 1, and does not underflow.

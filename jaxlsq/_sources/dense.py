@@ -4,7 +4,7 @@ import dataclasses
 import functools
 import math
 from collections.abc import Callable, Iterator
-from typing import Any, ClassVar, Self, TypeVar
+from typing import Any, ClassVar, Self
 
 import numpy as np
 
@@ -26,8 +26,6 @@ from .._stages.rows import Drop, Origin, Rows, first_moments, means
 from .._stages.scaling import Extremes, Scaling
 from .._stages.solved import Solved
 from .._stages.spec import Keep, Spec
-
-T = TypeVar("T")
 
 
 @trees.register
@@ -105,11 +103,11 @@ class Dense:
 
     # Passes
 
-    def with_other_devices(self, merge: Callable[[T], T], own: T) -> T:
+    def with_other_devices[T](self, merge: Callable[[T], T], own: T) -> T:
         """The result of a pass over all the rows, from that over those held here."""
         return own
 
-    def merged(
+    def merged[T](
         self,
         function: Callable[..., T],
         merge: Callable[[T], T],

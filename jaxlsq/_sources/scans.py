@@ -13,10 +13,10 @@ import functools
 from typing import Any, NamedTuple
 
 import numpy as np
+lazy import jax
 
 from .._kernels import trees
 from .._kernels.arrays import Array, barrier, constant, finite, is_jax, namespace, nonzero, only
-from .._kernels.lazy import jax
 from .._kernels.loops import fold, scan
 from .._runners.passes import map_stacked
 from .._stages.packed import Packed, Packing, Terms, columns, gather
@@ -35,7 +35,7 @@ class Decay(NamedTuple):
     block: Array | None  # from then until this step
 
     @classmethod
-    def of(cls, clock: Clock | None, steps: Steps) -> "Decay | None":
+    def of(cls, clock: Clock | None, steps: Steps) -> Decay | None:
         if clock is None or steps.times is None:
             return None
         now, previous, block = steps.times
@@ -65,7 +65,7 @@ class Lanes(NamedTuple):
     @classmethod
     def of(
         cls, table: Rows, spec: Spec, clock: Clock | None, steps: Steps, handed: Handover | None
-    ) -> "Lanes":
+    ) -> Lanes:
         given = *steps[:4], Decay.of(clock, steps)
         enter, leave, head, anchor, decay = trees.map(lambda a: a.mT.copy(), given)
         leaving = None if leave is None else gather(table, leave)

@@ -4,9 +4,12 @@ import math
 from collections.abc import Callable
 from typing import NamedTuple
 
+lazy import jax
+lazy import jax.numpy as jnp
+lazy from jax import lax
+
 from .._kernels import sizes
 from .._kernels.arrays import Array
-from .._kernels.lazy import JaxArray, jax, jnp, lax
 from .._kernels.loops import varying_like
 from .._kernels.platforms import device_tuning
 from .._kernels.reductions import count_codes
@@ -24,7 +27,7 @@ class Dealt(NamedTuple):
     slots: list[Array]  # for each round of adding, the slot that each term goes to
 
     @classmethod
-    def of(cls, table: Rows, codes: Array, groups: int) -> "Dealt":
+    def of(cls, table: Rows, codes: Array, groups: int) -> Dealt:
         index = jnp.arange(len(codes), dtype=jnp.int32)
         good = jnp.where(table.is_sound(with_targets=False) & table.counts(), index, -1)
         last = jnp.full(groups, -1, jnp.int32).at[codes].max(good, mode="drop")
@@ -81,7 +84,7 @@ def _scatter(terms: Callable[[Array], Array], codes: Array, size: int, blank: Ar
     height = math.ceil(n / steps)
 
     @jax.checkpoint
-    def add(totals: JaxArray, first: Array) -> tuple[Array, None]:
+    def add(totals: jax.Array, first: Array) -> tuple[Array, None]:
         index = first + jnp.arange(height, dtype=jnp.int32)
         inside = jnp.minimum(index, n - 1)
         into = jnp.where(index < n, codes[inside], size)

@@ -8,14 +8,15 @@ from __future__ import annotations
 import dataclasses
 import math
 from collections.abc import Callable, Iterable
-from typing import Any, TypeVar
+from typing import Any
+
+lazy import jax
+lazy from jax import lax
 
 from .._kernels import trees
-from .._kernels.lazy import JaxArray, Tracer, jax, lax
+from .._kernels.arrays import is_jax_array, is_tracer
 from .._kernels.trees import static
 from .dense import Dense
-
-T = TypeVar("T")
 
 # The axes of a mesh that one axis of an array is split over.
 Split = tuple[str, ...]
@@ -37,15 +38,15 @@ class Shard(Dense):
         """The n × n form would need all the rows in one place."""
         return False
 
-    def with_other_devices(self, merge: Callable[[T], T], own: T) -> T:
+    def with_other_devices[T](self, merge: Callable[[T], T], own: T) -> T:
         return merge(lax.all_gather(own, self.axes))
 
 
 def _sharding(array: Any) -> jax.sharding.NamedSharding | None:
     """A tracer shows only explicit axes."""
-    if not isinstance(array, JaxArray):
+    if not is_jax_array(array):
         return None
-    sharding = jax.typeof(array).sharding if isinstance(array, Tracer) else array.sharding
+    sharding = jax.typeof(array).sharding if is_tracer(array) else array.sharding
     return sharding if isinstance(sharding, jax.sharding.NamedSharding) else None
 
 
@@ -100,7 +101,7 @@ class Placement:
         by_row = by_row.replace(Y=spec(rows.Y, self.rows, self.targets))
         return source.replace(rows=by_row, spec=jax.tree.map(spec, source.spec))
 
-    def by_problems(self, function: Callable[[Dense], T], source: Dense) -> T:
+    def by_problems[T](self, function: Callable[[Dense], T], source: Dense) -> T:
         """Each device solves its own problems and targets, and none talks to another."""
         specs = self._specs(source)
         shardings = jax.tree.map(lambda spec: jax.sharding.NamedSharding(self.mesh, spec), specs)
@@ -126,7 +127,7 @@ class Placement:
             function, mesh=self.mesh, in_specs=(specs,), out_specs=out_specs, check_vma=False
         )(source)
 
-    def by_rows(self, function: Callable[[Shard], T], source: Dense) -> T:
+    def by_rows[T](self, function: Callable[[Shard], T], source: Dense) -> T:
         """Every device solves every problem, from the merged passes of all."""
         return jax.shard_map(
             lambda own: function(Shard(own.rows, own.spec, axes=self.rows)),
@@ -136,7 +137,7 @@ class Placement:
             check_vma=False,
         )(source)
 
-    def automatic(self, function: Callable[[Dense], T], source: Dense) -> T:
+    def automatic[T](self, function: Callable[[Dense], T], source: Dense) -> T:
         """Let XLA partition `function`. It does that well for derivatives and sandwiches."""
         if not self.is_explicit:
             return function(source)

@@ -10,10 +10,10 @@ from collections.abc import Iterator
 from typing import NamedTuple
 
 import numpy as np
+lazy from jax import lax
 
 from .._kernels import sizes, trees
 from .._kernels.arrays import Array, is_jax, namespace
-from .._kernels.lazy import lax
 from .._kernels.platforms import tuning
 from .._runners.buffers import Buffers
 from .._runners.runner import Piece, Span, Work
@@ -29,7 +29,7 @@ class Slabs(NamedTuple):
     width: int
 
     @classmethod
-    def of(cls, whole: Dense) -> "Slabs | None":
+    def of(cls, whole: Dense) -> Slabs | None:
         """None if it is as well to take the batch as it stands."""
         X, Y, p, room = whole.rows.X, whole.rows.Y, whole.features, _room(whole)
         lengths, shared = (*whole.batch, whole.targets), shared_axes(whole)

@@ -4,10 +4,13 @@ import dataclasses
 from collections.abc import Callable
 from typing import ClassVar
 
+lazy import jax
+lazy import jax.numpy as jnp
+lazy from jax import lax
+
 from .._kernels import sizes, trees
 from .._kernels.arrays import Array
 from .._kernels.gram import Moments
-from .._kernels.lazy import jax, jnp, lax
 from .._kernels.loops import if_any
 from .._kernels.platforms import device_tuning
 from .._runners.picking import pick
@@ -50,11 +53,11 @@ class Summed:
     def tile_size(self, work: Work) -> int:
         return work.tile_bytes(device_tuning()) // self.problem_bytes(work)
 
-    def part(self, span: Span) -> "Summed":
+    def part(self, span: Span) -> Summed:
         sums = trees.map(lambda a: lax.dynamic_slice_in_dim(a, *span, 1), self.sums)
         return dataclasses.replace(self, sums=sums, spec=pick(self.spec, self.batch, span))
 
-    def repairs(self, flags: Array) -> "FromTree":
+    def repairs(self, flags: Array) -> FromTree:
         def grow() -> tuple[Tree, Array, Array]:
             order, start, stop = self.spans()
             tree = self.tree._replace(order=order).grown(start, jnp.where(flags, stop, start))

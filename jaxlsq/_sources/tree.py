@@ -34,7 +34,7 @@ class Tree(NamedTuple):
     height: Array  # of each node above the leaves
 
     @classmethod
-    def blank(cls, table: Rows, order: Array | None, clock: Clock | None) -> "Tree":
+    def blank(cls, table: Rows, order: Array | None, clock: Clock | None) -> Tree:
         """The tree in which no node has been factored."""
         xp, (n, p), dtype = namespace(table.X), table.X.shape, table.dtype
         k = table.Y.shape[-1]
@@ -50,7 +50,7 @@ class Tree(NamedTuple):
         )
         return cls(table, order, clock, nodes, xp.concatenate([heights[0], *heights]))
 
-    def grown(self, start: Array, stop: Array) -> "Tree":
+    def grown(self, start: Array, stop: Array) -> Tree:
         """With the nodes that serve the runs of positions `start ≤ i < stop`."""
         xp, leaves = namespace(start), len(self.height) // 2
         first, end = _whole_leaves(start, stop)

@@ -8,11 +8,12 @@ from collections.abc import Iterator
 from typing import ClassVar
 
 import numpy as np
+lazy import jax.numpy as jnp
+lazy from jax import lax
 
 from .._kernels import sizes, trees
 from .._kernels.arrays import Array, barrier, constant
 from .._kernels.gram import Moments
-from .._kernels.lazy import jnp, lax
 from .._kernels.trees import static
 from .._runners.buffers import Buffers
 from .._runners.passes import map_stacked
@@ -105,7 +106,7 @@ class Scans:
         """One scan, whose sums are then solved while they are in the cache."""
         return math.prod(self.lanes.head.shape[1:])
 
-    def part(self, span: Span) -> "Scans":
+    def part(self, span: Span) -> Scans:
         scan = span.start // span.size
         lanes = trees.map(lambda a: lax.dynamic_slice_in_dim(a, scan, 1), self.lanes)
         return Scans(lanes, pick(self.spec, self.batch, span), self.rounds)
@@ -198,8 +199,9 @@ class Windows:
         is_gathered = lengths <= max(sizes.SHORT_WINDOW, sizes.GATHERED_ROWS // len(chosen))
         if self.clock is not None:  # The tree holds square roots of weights, which last longer.
             is_gathered[:] = False
-        gathered = int(lengths[is_gathered].sum()) * self.table.row_bytes * sizes.GATHER_WEIGHT
-        yield from runs.pieces(chosen[is_gathered], work, large and gathered > sizes.MODEST_BYTES)
+        if len(short := chosen[is_gathered]):
+            size = int(lengths[is_gathered].sum()) * self.table.row_bytes * sizes.GATHER_WEIGHT
+            yield from runs.pieces(short, work, large and size > sizes.MODEST_BYTES)
         if not len(long := chosen[~is_gathered]):
             return
         tree = Tree.blank(self.table, None, self.clock)

@@ -34,7 +34,7 @@ class Narrowed(NamedTuple):
     offset: Array  # [..., p]: the means of X, from the origin
 
     @classmethod
-    def of(cls, rows: Rows, scaling: Scaling, spec: Spec) -> "Narrowed":
+    def of(cls, rows: Rows, scaling: Scaling, spec: Spec) -> Narrowed:
         (X, Y, w), ridge = scaling.centred(rows), scaling.penalty(spec)
         assert ridge is not None
         xp, n = namespace(X), X.shape[-2]

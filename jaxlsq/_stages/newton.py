@@ -17,7 +17,7 @@ class Line(NamedTuple):
     base: Array | None  # [..., k]
 
     @classmethod
-    def of(cls, solved: Solved) -> "Line":
+    def of(cls, solved: Solved) -> Line:
         if (centre := solved.factor.centre) is None or solved.y_mean is None:
             return cls(solved.coef, None, None)
         origin = Origin(centre.shift[..., 0, :], solved.y_mean)

@@ -10,11 +10,11 @@ import functools
 from typing import NamedTuple, cast
 
 import numpy as np
+lazy import jax
 
 from .._kernels import blocks, sizes, trees
 from .._kernels.arrays import Array, constant, finite, is_jax, namespace, nonzero, only
 from .._kernels.gram import Moments
-from .._kernels.lazy import JaxArray
 from .._kernels.products import matmul
 from .._kernels.trees import static
 from .rows import Origin, Rows
@@ -26,7 +26,7 @@ def take(a: Array, index: Array) -> Array:
     if not is_jax(a):
         return a.take(index, 0, mode="clip")
     index = namespace(index).maximum(index, 0)
-    return cast(JaxArray, a).at[index].get(mode="promise_in_bounds", wrap_negative_indices=False)
+    return cast(jax.Array, a).at[index].get(mode="promise_in_bounds", wrap_negative_indices=False)
 
 
 def gather(table: Rows, index: Array) -> Rows:
@@ -72,7 +72,7 @@ class Packing:
         self.left, self.right = np.append(side + self.i, tallies), np.pad(self.j, (0, 2 + k))
 
     @staticmethod
-    def of(rows: Rows) -> "Packing":
+    def of(rows: Rows) -> Packing:
         return packing(rows.X.shape[-1], rows.Y.shape[-1])
 
     def multiply(self, factors: Array) -> Array:
@@ -111,7 +111,7 @@ class Terms(NamedTuple):
     tallies: Array  # [2 + k, ...]
 
     @classmethod
-    def of(cls, rows: Rows, *, likelihood: bool) -> "Terms":
+    def of(cls, rows: Rows, *, likelihood: bool) -> Terms:
         given, z, p = rows.row_weights(), columns(rows), rows.X.shape[-1]
         assert given is not None
         xp, counts = namespace(given), given != 0
@@ -133,7 +133,7 @@ class Terms(NamedTuple):
         parts = about, self.w[None] * about, self.tallies
         return namespace(about).concatenate([a.swapaxes(0, axis) for a in parts], axis)
 
-    def sum(self, anchor: Array) -> "Packed":
+    def sum(self, anchor: Array) -> Packed:
         """The sums along the last axis of rows `[problems, rows]`."""
         k = len(self.tallies) - 2
         order, about = packing(len(self.z) - k, k), self._about(anchor[..., None])
@@ -153,10 +153,10 @@ class Packed:
     anchor: Array  # [p + k, ...]; zero if there is no intercept
     packing: Packing = static()  # noqa: RUF009
 
-    def with_totals(self, totals: Array) -> "Packed":
+    def with_totals(self, totals: Array) -> Packed:
         return Packed(totals, self.anchor, self.packing)
 
-    def finite(self) -> "Packed":
+    def finite(self) -> Packed:
         """With zeros in place of sums that overflowed."""
         return self.with_totals(finite(self.totals))
 
@@ -172,14 +172,14 @@ class Packed:
     def log_weights(self) -> Array:
         return self.totals[self.packing.products + 1]
 
-    def about(self, anchor: Array) -> "Packed":
+    def about(self, anchor: Array) -> Packed:
         """The same rows about another anchor. Moving away from the mean cancels nothing."""
         xp, M, order = namespace(anchor), self.totals, self.packing
         i, j = (np.pad(index, (0, order.count - order.products)) for index in (order.i, order.j))
         step = xp.concatenate([xp.zeros_like(anchor[:1]), self.anchor - anchor])
         return Packed(M + step[i] * (M[j] + M[:1] * step[j]) + M[i] * step[j], anchor, order)
 
-    def plus(self, other: "Packed") -> "Packed":
+    def plus(self, other: Packed) -> Packed:
         """The rows of both, about their joint mean."""
         share = (other.weight / nonzero(self.weight + other.weight))[None]
         gap = other.anchor - self.anchor

@@ -31,7 +31,7 @@ class ExactGradient(NamedTuple):
     squares: Doubled  # [..., k]: Σ w r²
 
     @classmethod
-    def of(cls, rows: Rows, scaling: Scaling, coef: Doubled, intercept: Doubled) -> "ExactGradient":
+    def of(cls, rows: Rows, scaling: Scaling, coef: Doubled, intercept: Doubled) -> ExactGradient:
         scaled = scaling.scale(rows)
         if rows.dtype == np.float32 and has_float64(scaled.X):
             with float64_enabled(scaled.X):
@@ -44,13 +44,13 @@ class ExactGradient(NamedTuple):
         return cls(weighted.at(..., None).times(X).sum(-2), weighted.sum(-1), squares.sum(-1))
 
     @classmethod
-    def _in_float64(cls, rows: Rows, coef: Doubled, intercept: Doubled) -> "ExactGradient":
+    def _in_float64(cls, rows: Rows, coef: Doubled, intercept: Doubled) -> ExactGradient:
         """Float64 has over twice the digits of float32, so its plain arithmetic serves."""
         wide = rows.replace(dtype=np.dtype(np.float64))
         found = gradient(wide, Line(coef.widened(), None, -intercept.widened()))
         return cls(*map(Doubled.of_float64, found))
 
-    def merged(self) -> "ExactGradient":
+    def merged(self) -> ExactGradient:
         """That of all the rows, from those of blocks along the first axis."""
         return ExactGradient(*(part.sum(0) for part in self))
 

@@ -49,7 +49,7 @@ class Rows:
     clusters: Array | None = None  # [..., n, ways]: integer codes, for the sandwich alone
     cluster_bounds: tuple[int, ...] = static(())  # exceed the codes of each way
 
-    def replace(self, **changes: Any) -> "Rows":
+    def replace(self, **changes: Any) -> Rows:
         return Rows(**self.__dict__ | changes)
 
     @property
@@ -70,7 +70,7 @@ class Rows:
     def row_bytes(self) -> int:
         return (self.X.shape[-1] + self.Y.shape[-1]) * self.dtype.itemsize
 
-    def padded(self, least: int) -> "Rows":
+    def padded(self, least: int) -> Rows:
         """With enough rows of weight zero to make at `least` so many."""
         rows, axis, n = self, self.X.ndim - 2, self.X.shape[-2]
         if least <= n:

@@ -29,7 +29,7 @@ class Extremes(NamedTuple):
     log_weights: Array | None
 
     @classmethod
-    def of(cls, rows: Rows, *, signed: bool, likelihood: bool) -> "Extremes":
+    def of(cls, rows: Rows, *, signed: bool, likelihood: bool) -> Extremes:
         """Unless they are `signed`, the larger of the two sides stands for both."""
         xp, w = namespace(rows.X), rows.row_weights()
 
@@ -41,14 +41,14 @@ class Extremes(NamedTuple):
                 return column_maxima([only(counts, side, -np.inf) for side in (-marked, marked)])
             return column_maxima([only(counts, abs(marked), -np.inf)]) * 2
 
-        below, above = map(Origin, sides(rows.X), sides(rows.Y))
+        below, above = map(Origin, sides(rows.X), sides(rows.Y), strict=True)
         if w is None:
             heaviest = xp.ones(rows.X.shape[:-2], rows.dtype)
         else:
             heaviest = only(~xp.isnan(w), w, np.inf).max(-1)
         return cls(below, above, heaviest, *rows.tally(w, likelihood=likelihood))
 
-    def merged(self) -> "Extremes":
+    def merged(self) -> Extremes:
         """Those of all the rows, from those of blocks along the first axis."""
         largest = trees.map(lambda a: a.max(0), self[:3])
         return Extremes(*largest, *trees.map(add_blocks, self[3:]))
@@ -74,7 +74,7 @@ class Scaling(NamedTuple):
         nobs: Array,
         log_weights: Array | None,
         spec: Spec,
-    ) -> "Scaling":
+    ) -> Scaling:
         """For columns whose entries are up to `size`, and `invalid` data `[..., k]`."""
         xp, x_size = namespace(w), size.x
         if spec.ridge is not None:
@@ -87,7 +87,7 @@ class Scaling(NamedTuple):
         return cls(x, y, w, None, nobs, log_weights, status)
 
     @classmethod
-    def of_extremes(cls, found: Extremes, spec: Spec) -> "Scaling":
+    def of_extremes(cls, found: Extremes, spec: Spec) -> Scaling:
         xp = namespace(found.heaviest)
         sides = zip(found.below, found.above, strict=True)
         size = Origin(*(xp.maximum(xp.maximum(below, above), 0) for below, above in sides))
@@ -95,7 +95,7 @@ class Scaling(NamedTuple):
         w = exponent(finite(found.heaviest)) >> 1
         return cls.of(size, w, invalid | xp.isinf(size.y), found.nobs, found.log_weights, spec)
 
-    def about(self, scaled_means: Origin, found: Extremes) -> "Scaling":
+    def about(self, scaled_means: Origin, found: Extremes) -> Scaling:
         """With an origin at the means, kept within each column's range against their rounding."""
         xp = namespace(self.x)
 
@@ -103,7 +103,7 @@ class Scaling(NamedTuple):
             low, high = (times_power_of_two(finite(bound), -power) for bound in (-below, above))
             return xp.minimum(xp.maximum(mean, low), high)
 
-        origin = map(within, scaled_means, found.below, found.above, (self.x, self.y))
+        origin = map(within, scaled_means, found.below, found.above, (self.x, self.y), strict=True)
         return self._replace(origin=Origin(*origin))
 
     def scale(self, rows: Rows) -> Rows:
@@ -148,7 +148,9 @@ class Scaling(NamedTuple):
             return None if value is None else times_power_of_two(value, power)
 
         x, w, factor = self.x[..., None, :], self.w[..., None], solved.factor
-        centre = factor.centre and Centre(*map(times_power_of_two, factor.centre, (x, x, w)))
+        centre = factor.centre and Centre(
+            *map(times_power_of_two, factor.centre, (x, x, w), strict=True)
+        )
         root = up(factor.root, -(x + w[..., None])[..., None])
         coef, residual = (
             self.unscale_coef(solved.coef),

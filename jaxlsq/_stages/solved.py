@@ -37,7 +37,7 @@ class Factor(NamedTuple):
     centre: Centre | None  # None without an intercept
     log_weights: Array | None  # [...]: Σ log w over the rows that count; None without weights
 
-    def for_targets(self) -> "Factor":
+    def for_targets(self) -> Factor:
         """With one more batch axis, of length 1, since a design's targets share its factor."""
         index = (*[slice(None)] * self.rank.ndim, None)
         centre = self.centre and Centre(*(a[index] for a in self.centre))
@@ -120,7 +120,7 @@ class Solved(NamedTuple):
         status: Array | None = None,
         rung: int,
         trace: Trace | None = None,
-    ) -> "Solved":
+    ) -> Solved:
         """From a factor that has no axis of targets yet. `total` is the centred length of y."""
         xp, shape = namespace(residual), residual.shape
         if status is None:
@@ -130,11 +130,11 @@ class Solved(NamedTuple):
         rungs, misfit = xp.full(shape, rung, np.int8), _misfit(residual, total)
         return cls(factor.for_targets(), coef, status, rungs, intercept, y_mean, *misfit, trace)
 
-    def with_residual(self, residual: Array, total: Array) -> "Solved":
+    def with_residual(self, residual: Array, total: Array) -> Solved:
         residual, rss, unexplained = _misfit(residual, total)
         return self._replace(residual=residual, rss=rss, unexplained=unexplained)
 
-    def with_status(self, status: Array) -> "Solved":
+    def with_status(self, status: Array) -> Solved:
         """With `status` wherever that is the graver, and NaN in the problems that have failed."""
         xp = namespace(status)
         if xp is np and not np.count_nonzero(status):
@@ -146,7 +146,7 @@ class Solved(NamedTuple):
         blanked: dict[str, Any] = {name: choose(kept, a, np.nan) for name, a in arrays.items()}
         return solved._replace(**blanked)
 
-    def trimmed(self, keep: Keep) -> "Solved":
+    def trimmed(self, keep: Keep) -> Solved:
         """With None in place of all that `keep` does not ask for, whatever its annotation."""
         factor = self.factor
         if keep is Keep.COVARIANCE:

@@ -39,7 +39,7 @@ class Spec:
     keep: Keep = static(Keep.COEF)  # noqa: RUF009
     weighted: bool = static(False)  # by the user, and not just to mark rows that pad a tile
 
-    def replace(self, **changes: Any) -> "Spec":
+    def replace(self, **changes: Any) -> Spec:
         return Spec(**self.__dict__ | changes)
 
     @property

@@ -114,7 +114,7 @@ def of_scaled(T: Array, scaling: Scaling) -> Triangle:
         times_power_of_two(T[..., :side, :side], x[..., None, :]),
         times_power_of_two(T[..., :side, side:].mT, y[..., None]),
         times_power_of_two(norm(T[..., side:, side:], -2), y),
-        Origin(*map(times_power_of_two, scaling.origin, (scaling.x, scaling.y))),
+        Origin(*map(times_power_of_two, scaling.origin, (scaling.x, scaling.y), strict=True)),
         scaling.nobs,
         scaling.status == Status.INVALID_DATA.value,
         scaling.log_weights,

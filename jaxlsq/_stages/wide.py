@@ -54,7 +54,7 @@ class Centred(NamedTuple):
     ones: Array | None  # [..., n]: the intercept's column at unit length
 
     @classmethod
-    def of(cls, rows: Rows, *, intercept: bool) -> "Centred":
+    def of(cls, rows: Rows, *, intercept: bool) -> Centred:
         X, Y, w = rows.counted()
         xp = namespace(X)
         sqrt_w = xp.ones_like(X[..., 0]) if w is None else xp.sqrt(w)

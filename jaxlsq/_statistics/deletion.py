@@ -20,7 +20,7 @@ class Deletion(NamedTuple):
     noise: Array  # [...]: the rounding of a whitened row
 
     @classmethod
-    def of(cls, solved: Solved) -> "Deletion":
+    def of(cls, solved: Solved) -> Deletion:
         factor, eps = solved.factor, float(np.finfo(solved.coef.dtype).eps)
         xp, cond = namespace(solved.coef), factor.cond
         cond = xp.ones_like(solved.residual) if cond is None else only(cond > 1, cond, 1)

@@ -8,9 +8,10 @@ import dataclasses
 import math
 import numbers
 from collections.abc import Callable, Sized
-from typing import Any, NamedTuple, TypeVar
+from typing import Any, NamedTuple
 
 import numpy as np
+lazy import jax
 
 from .._kernels import trees
 from .._kernels.arrays import (
@@ -25,7 +26,6 @@ from .._kernels.arrays import (
     pad,
     safe_sqrt,
 )
-from .._kernels.lazy import jax
 from .._kernels.loops import if_any
 from .._kernels.platforms import tuning
 from .._kernels.products import dot, matmul, matvec
@@ -39,8 +39,6 @@ from .._stages.solved import Centre, Solved, Spread
 from .deletion import Deletion
 from .inference import df_resid, df_used, sample_size, unit_parameters
 from .whitening import finite_root
-
-T = TypeVar("T")
 
 WORK = Work(1, copies=True)
 # Under this, one less a leverage has lost too many digits to the subtraction.
@@ -227,7 +225,7 @@ class _Fitted(NamedTuple):
     directions: Array
 
     @classmethod
-    def of(cls, solved: Solved) -> "_Fitted":
+    def of(cls, solved: Solved) -> _Fitted:
         df, factor = df_resid(solved), solved.factor
         numbers = solved.coef, factor.root, factor.centre, solved.y_mean, solved.residual
         coef, root, centre, y_mean, residual = trees.map(finite, numbers)
@@ -286,7 +284,7 @@ def share_unseen(run: Runner, solved: Solved) -> Array:
     return namespace(squares).maximum(only(is_noisy, 1 - squares, 0), df_used(solved) - leverage)
 
 
-def _for_targets(run: Runner, solved: Solved, stage: Callable[..., T], **static: Any) -> T:
+def _for_targets[T](run: Runner, solved: Solved, stage: Callable[..., T], **static: Any) -> T:
     """`stage(source, solved)`, with each target as a problem of its own."""
 
     def step(tile: Runner, own: Solved) -> T:

@@ -5,6 +5,7 @@ covariance is known. They are any intercept's, then one for each column of the f
 """
 
 import numpy as np
+lazy import jax.numpy as jnp
 
 from .._kernels import factorisations
 from .._kernels.arrays import (
@@ -19,7 +20,6 @@ from .._kernels.arrays import (
     only,
     variation,
 )
-from .._kernels.lazy import jnp
 from .._kernels.products import matmul, norm
 from .._stages.solved import Solved
 from .._stages.spec import DEFAULT_RCOND_IN_EPS

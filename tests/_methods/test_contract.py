@@ -64,7 +64,7 @@ def penalised(dtype):
 def test_weighted_ridge_fit_matches_lapack(method, dtype):
     X, y, weights, ridge = data = penalised(dtype)
     f = jaxlsq.fit(X, y, weights=weights, ridge=ridge, method=method)
-    expected = np.array(list(map(lapack, *data)))
+    expected = np.array(list(map(lapack, *data, strict=True)))
     assert isinstance(f.params, np.ndarray)
     assert f.params.dtype == dtype
     assert_close(f.params, expected, method)
@@ -85,7 +85,7 @@ def test_weighted_ridge_fit_matches_lapack(method, dtype):
 @both_dtypes
 def test_bad_problems_leave_their_neighbours_alone(method, dtype):
     X, y, weights, ridge = data = penalised(dtype)
-    expected = np.array(list(map(lapack, *data)))
+    expected = np.array(list(map(lapack, *data, strict=True)))
     X[0, 3, 1], y[1, 0], weights[2, 5], weights[3, 0], ridge[4, 2] = np.inf, -np.inf, -1, np.inf, -1
     weights[5] = 0
     X[6, :, 0], ridge[6] = X[6, :, 1], 0
