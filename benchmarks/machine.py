@@ -19,7 +19,7 @@ PACKAGES = ["jaxlsq", "jax", "jaxlib", "numpy", "scipy", "lineax", "torch", "sci
 
 
 def describe() -> dict[str, str]:
-    about = {"CPU": f"{_processor()}, {_cores()} cores"}
+    about = {"CPU": f"{_processor()}, {os.process_cpu_count()} cores"}
     if libraries.on_gpu():
         about["GPU"] = jax.devices()[0].device_kind
     about["Python"] = platform.python_version()
@@ -34,10 +34,6 @@ def _processor() -> str:
         if model := re.search(r"model name\s*: (.*)", Path("/proc/cpuinfo").read_text()):
             return model[1]
     return platform.processor() or platform.machine()
-
-
-def _cores() -> int | None:
-    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
 
 
 def read_seconds(shape: Shape, dtype: str) -> float:

@@ -187,7 +187,7 @@ def _report(X: np.ndarray, y: np.ndarray, methods: Sequence[str]) -> int:
     for name, *numbers, status in rows:
         print(
             name.ljust(widths[0]),
-            *map(str.rjust, numbers, widths[1:], strict=True),
+            *map(str.rjust, numbers, widths[1:-1], strict=True),
             status,
             sep="  ",
         )

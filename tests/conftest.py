@@ -3,16 +3,12 @@
 import gc
 import os
 import pathlib
-import shutil
-import tempfile
 
 import hypothesis
 import jax
 import pytest
 
 from jaxlsq._kernels import sizes
-
-CACHE = "JAXLSQ_TEST_CACHE"
 
 hypothesis.settings.register_profile(
     "seeded",
@@ -26,15 +22,9 @@ hypothesis.settings.load_profile("seeded")
 
 
 def pytest_configure(config):
-    """Compiling is most of the suite's time, so the workers of one run share what they compile."""
     # Each worker has one core, on which the threads of BLAS would only wait for one another.
     os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
     gc.set_threshold(50_000)  # Tracing makes many objects that live on.
-    if CACHE not in os.environ:
-        os.environ[CACHE] = folder = tempfile.mkdtemp(prefix="jaxlsq-tests-")
-        config.add_cleanup(lambda: shutil.rmtree(folder, ignore_errors=True))
-    jax.config.update("jax_compilation_cache_dir", os.environ[CACHE])
-    jax.config.update("jax_persistent_cache_min_compile_time_secs", 0.2)
     if "JAXLSQ_TEST_GPU_SIZES" in os.environ:  # The GPU's tiles and kernels, on any device.
         sizes.BY_PLATFORM["cpu"] = sizes.GPU
     config.addinivalue_line("markers", "optimised: about rounding, so compiled as users compile")

@@ -45,3 +45,14 @@ def test_page(page):
 def test_docstrings(source):
     name = source.removesuffix(".py").removesuffix("/__init__").replace("/", ".")
     run(doctest.DocTestFinder().find(importlib.import_module(name)))
+
+
+def test_links_lead_to_files_and_headings():
+    def anchors(page):
+        headings = re.findall(r"^#+ (.*)", page.read_text("utf-8"), re.MULTILINE)
+        return {re.sub(r"[^\w -]", "", heading.lower()).replace(" ", "-") for heading in headings}
+
+    for page in [ROOT / "README.md", *ROOT.glob("docs/*.md")]:
+        for path, anchor in re.findall(r"\]\(([\w./-]*)#?([\w-]*)\)", page.read_text("utf-8")):
+            target = page.parent / path if path else page
+            assert target.exists() and (not anchor or anchor in anchors(target)), (page, anchor)

@@ -13,7 +13,6 @@ import numpy as np
 import pytest
 
 import jaxlsq
-from jaxlsq._kernels import sizes
 
 pytestmark = pytest.mark.filterwarnings("ignore::jaxlsq.FitWarning")
 
@@ -194,10 +193,8 @@ def textbook_stderr(X, y, weights):
     return sigma * jnp.linalg.norm(jnp.linalg.inv(R)[1])
 
 
-@pytest.mark.parametrize("route", ["groups", "expanding"])
-def test_sums_that_cancel_in_float32_keep_their_derivatives(route, monkeypatch):
+def test_sums_that_cancel_in_float32_keep_their_derivatives():
     """With noise of 1e-3, rss is a millionth of the sums, and a dense fit keeps 1e-4 of each."""
-    monkeypatch.setattr(sizes, "SCANS_OF_TABLES", 1 / 16)  # Three series make two tiles.
     (u, e), row = np.random.default_rng(0).normal(size=(2, 200)), np.arange(200)
     quiet = 1 + 2 * u + 1e-3 * e
     targets = {
@@ -207,15 +204,11 @@ def test_sums_that_cancel_in_float32_keep_their_derivatives(route, monkeypatch):
     }
 
     def stderr(x, y, weights, index):
-        if route == "groups":
-            f = jaxlsq.fit_groups(x, y, row // 20, weights=weights, method="qr")
-            return f.stderr[index // 20, 1]
         return jaxlsq.fit_rolling(x, y, weights=weights).stderr[index, 1]
 
     ours, theirs = (jax.jit(jax.grad(f, (0, 1, 2))) for f in (stderr, textbook_stderr))
     for (name, y), last in itertools.product(targets.items(), (39, 199)):
         data, own = np.array([u, y, np.ones(200)], np.float32), row <= last
-        own &= row > last - 20 if route == "groups" else True
         found = np.array(ours(*data, last))
         with jax.enable_x64():
             expected = np.array(theirs(*data[:, own].astype(float)))

@@ -97,10 +97,8 @@ def test_weights_and_groups_are_routed_as_by_scikit_learn(name, arguments, routi
 )
 def test_a_scorer_gets_the_weights_if_it_takes_them(name, metric, weighted, routing):
     scorer = make_scorer(metric, greater_is_better=False).set_score_request(sample_weight=weighted)
+    expected = linear_model.RidgeCV(cv=3, scoring=scorer).fit(X, Y[:, 1], WEIGHTS).best_score_
     for scoring in (name, scorer):
-        # Whether a scorer that is given by name takes weights depends on scikit-learn's version.
-        theirs = linear_model.RidgeCV(cv=3, scoring=scoring if weighted else scorer)
-        expected = theirs.fit(X, Y[:, 1], WEIGHTS).best_score_
         found = jaxlsq.sklearn.RidgeCV(cv=3, scoring=scoring).fit(X, Y[:, 1], WEIGHTS).best_score_
         assert found == pytest.approx(expected, rel=1e-9)
 

@@ -44,8 +44,10 @@ def assert_promise_kept(posed, verdicts, method):
     return len(owed)
 
 
-@pytest.mark.optimised
-@pytest.mark.parametrize("method", METHODS)
+# The method that relies on error-free arithmetic must survive fused multiply-adds.
+@pytest.mark.parametrize(
+    "method", [pytest.param(m, marks=pytest.mark.optimised if m == "auto" else ()) for m in METHODS]
+)
 @pytest.mark.parametrize(
     ("driver", "dtype"),
     [("lstsq", "float32"), ("weighted", "float64")],

@@ -42,7 +42,7 @@ def _run_groups(bench):
     race("2e6 rows in 20000, p=4, with stderr", even, target=5, stderr=True)
     if bench.settings.quick:
         return
-    race("2e6 rows in 20000, p=4, text keys", even, text=True)
+    race("2e6 rows in 20000, p=4, text keys", even, target=2.5, text=True)
     race("1e6 rows in 10000, p=20", even[:10_000], p=20)
     race("1000 rows in 20, p=4", np.full(20, 50))
     skewed = race("1e6 rows beside 100000 of 10, p=4", np.r_[1_000_000, np.full(100_000, 10)])

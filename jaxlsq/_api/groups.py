@@ -105,16 +105,16 @@ def fit_groups(
         check_summary("in fit_groups on JAX arrays", solver, call.cov)
 
     codes = jax.device_put(codes) if beside_jax and not is_jax(codes, penalty) else codes
-    solved, sizes = execute(
+    solved, row_counts = execute(
         _Groups(solver, call.cov, len(keys)), call, codes, penalty, follows_sharding=False
     )
-    given = None if sizes is None else rows_given(sizes, solved.status)
+    given = None if row_counts is None else rows_given(row_counts, solved.status)
     return GroupFit(solved, finish(solved, call, Labels.of(X, y).replace(keys=keys)), given)
 
 
 class _Fitted(NamedTuple):
     solved: Solved
-    sizes: np.ndarray | None  # [groups, 1]: the rows of each; None for JAX arrays
+    row_counts: np.ndarray | None  # [groups, 1]: the rows of each; None for JAX arrays
 
 
 @dataclasses.dataclass(frozen=True)
@@ -128,7 +128,7 @@ class _Groups:
         table, count = run.source.with_rows(1), max(self.count, 1)
         spec = trees.map(lambda a: a[None], table.spec)
         spec = spec.replace(ridge=None if ridge is None else ridge.astype(table.rows.dtype))
-        sizes = None
+        row_counts = None
         if not len(codes):
             codes = np.full(1, -1, np.int32)
         if is_jax(table.rows.X):
@@ -143,8 +143,8 @@ class _Groups:
                 solved = spread(solved._replace(ridge=None), (count,))
                 solved = solved._replace(ridge=None if ridge is None else spec.ridge[:, None])
             else:
-                sizes = (stop - start)[:, None]
-        fitted = _Fitted(solved, sizes)
+                row_counts = (stop - start)[:, None]
+        fitted = _Fitted(solved, row_counts)
         return fitted if self.count else trees.map(lambda a: a[:0], fitted)
 
 

@@ -7,13 +7,12 @@ import pathlib
 lazy import jax
 
 from .._inputs.call import Call
+from .._kernels import sizes
 from .._statistics.sandwich import Sandwich
 
 CGROUP_LIMIT = pathlib.Path("/sys/fs/cgroup/memory.max")
 # Numbers that a fit keeps for each problem, beside its vectors and matrices.
 SCALAR_FIELDS = 10
-# Asking the system for its memory takes a tenth as long as a small fit.
-SURELY_FITS = 2**20
 
 
 def check_size(what: str, count: int, call: Call, targets: int = 1) -> None:
@@ -24,7 +23,7 @@ def check_size(what: str, count: int, call: Call, targets: int = 1) -> None:
     p, matrices = call.p, 0 if call.cov is None else 1 + targets * isinstance(call.cov, Sandwich)
     numbers = targets * (SCALAR_FIELDS + p) + 2 * p + matrices * p * p
     size = count * numbers * call.layout.dtype.itemsize
-    if size > SURELY_FITS and size > (limit := available_memory(call.layout.device)):
+    if size > sizes.UNCHECKED_BYTES and size > (limit := available_memory(call.layout.device)):
         cure = f", or pass cov=None, which keeps no {p} × {p} matrix for each" if matrices else ""
         raise MemoryError(
             f"the fits of {count} {what} would take {size / 1e9:.3g} GB, but there are only "

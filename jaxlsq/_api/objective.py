@@ -13,7 +13,7 @@ from .._kernels.products import matmul
 from .._runners.compiling import portable
 
 # A function of X `[..., n, p]` and of `X·coef − y` `[..., n, k]`, with the targets last.
-OfMisfit = Callable[[Array, Array], Array]
+type OfMisfit = Callable[[Array, Array], Array]
 
 
 def rss(coef: ArrayInput, X: ArrayInput, y: ArrayInput) -> NumpyOrJax:

@@ -28,9 +28,10 @@ from .._kernels.platforms import device_tuning
 from .._methods.schedule import Schedule
 from .._methods.solve import Method, solve
 from .._methods.tables import as_given, map_tables, tables_in_tile, with_features
-from .._methods.targets import each_design_once, has_targets_apart
+from .._methods.targets import each_design_once
 from .._results.aligned import RollingFit
 from .._results.warning import warn_unless_ok
+from .._runners.buffers import contiguous
 from .._runners.host import Host
 from .._runners.runner import Runner
 from .._sources.clock import Clock
@@ -143,7 +144,7 @@ def _designs(call: Call) -> tuple[int, int]:
         return problems, 1
     shapes = trees.map(lambda a: np.broadcast_to(np.int8(0), a.shape), call.data)
     source = dataclasses.replace(call, data=shapes).source()
-    tables = problems if has_targets_apart(source.rows) else math.prod(source.design_batch)
+    tables = problems if source.rows.has_targets_apart else math.prod(source.design_batch)
     return tables, problems // tables if call.n else 1
 
 
@@ -175,7 +176,7 @@ class _Rolling:
         """`[..., k, n]`, with a ridge only if each window has its own."""
         shape = (*source.batch, source.rows_in_all)
         given, options = _as_table(source, shape, series)
-        given = given if plan is not None else trees.map(np.ascontiguousarray, given)
+        given = given if plan is not None else trees.map(contiguous, given)
         table, spec = with_features(given, options)
         schedule = Schedule(series.start, series.order, plan, self.rounds, self.is_in_step)
         if clock is None:

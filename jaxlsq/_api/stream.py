@@ -33,7 +33,7 @@ from .._stages.triangles import Triangle, merge
 
 DOUBLE = np.dtype(np.float64)
 
-SummaryMethod = Literal["auto", "qr", "pinv"]
+type SummaryMethod = Literal["auto", "qr", "pinv"]
 Chunk = (
     tuple[ArrayInput | None, ArrayInput] | tuple[ArrayInput | None, ArrayInput, ArrayInput | None]
 )

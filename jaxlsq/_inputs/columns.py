@@ -30,6 +30,7 @@ from .frames import (
     wrap,
 )
 from .keys import encode
+from .missing import is_masked
 from .named_columns import NamedColumns
 from .numbering import Numbered, number
 from .times import Times, read_times, seconds, zone_name
@@ -121,7 +122,7 @@ def typed(name: str, column: Any, index: Any) -> Any:
         array = np.asarray(column)
         if array.ndim != 1:
             raise ValueError(f"{name} must have one axis, got shape {array.shape}")
-        if isinstance(column, np.ma.MaskedArray):
+        if is_masked(column):
             values = with_gaps(typed(name, array, index), np.ma.getmaskarray(column)).array
         else:
             values = _of_array(name, array)

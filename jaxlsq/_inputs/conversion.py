@@ -11,6 +11,7 @@ from .._kernels.arrays import Array, is_jax_array, namespace
 from .._runners.compiling import in_host_memory, portable
 from .frames import objects_to_numbers, to_numbers
 from .messages import warn_caller
+from .missing import is_masked
 from .times import read_times, seconds
 
 
@@ -46,8 +47,7 @@ def as_array(name: str, value: object) -> Array:
         return value
     if (numbers := to_numbers(name, value)) is not None:
         return numbers
-    # Merely naming `np.ma` imports it, which takes longer than many small fits.
-    if type(value) is not np.ndarray and isinstance(value, np.ma.MaskedArray):
+    if is_masked(value):
         data = np.asarray(as_array(name, value.data))
         return np.where(np.ma.getmaskarray(value), np.nan, data)
     try:

@@ -12,7 +12,7 @@ import numpy as np
 
 from .gaps import agree, as_matrix
 
-Evaluate = Callable[[np.ndarray], Any]
+type Evaluate = Callable[[np.ndarray], Any]
 
 
 class Dependence(NamedTuple):

@@ -17,7 +17,7 @@ class Factor(NamedTuple):
     how: str  # "lookup" for the name of a column, "python" for an expression, or "literal"
 
 
-Term = tuple[Factor, ...]
+type Term = tuple[Factor, ...]
 
 
 def variable_factors(term: Term) -> list[Factor]:

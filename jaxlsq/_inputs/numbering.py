@@ -9,7 +9,7 @@ lazy import narwhals.stable.v2 as nw
 
 from .._kernels import sizes
 from .frames import EXACT_INTEGERS, backend_of, frame_names, plain_numbers, wrap
-from .missing import is_missing
+from .missing import is_masked, is_missing
 from .times import on_clock_of, read_times, split_seconds
 
 
@@ -29,7 +29,7 @@ def number(name: str, labels: Any) -> Numbered:
         return _of_array(name, plain)
     if (series := wrap(name, labels)) is not None:
         return _of_series(name, series)
-    if isinstance(labels, np.ma.MaskedArray):
+    if is_masked(labels):
         present = ~np.ma.getmaskarray(labels)
         return _with_gaps(_of_array(name, labels.data[present]), present)
     values = np.asarray(labels)

@@ -10,9 +10,9 @@ from .._methods.gd import GradientDescent
 from .._methods.solve import METHODS, Method
 from .._statistics.sandwich import HAC, Cluster
 
-MethodOption = str | GradientDescent | ConjugateGradient
-CovOption = str | HAC | Cluster | None
-MissingOption = Literal["drop", "flag"] | None
+type MethodOption = str | GradientDescent | ConjugateGradient
+type CovOption = str | HAC | Cluster | None
+type MissingOption = Literal["drop", "flag"] | None
 
 # The methods that need only a summary of the rows.
 SUMMARY_METHODS = METHODS["auto"], METHODS["qr"], METHODS["pinv"]

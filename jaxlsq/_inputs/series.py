@@ -12,6 +12,7 @@ from .._kernels.arrays import is_tracer
 from .frames import column_names, frame_names, index_of, wrap
 from .keys import encode, sort_rows
 from .labels import Keys
+from .missing import is_masked
 from .times import Times, read_times
 
 UNITS = {"w": "W", "d": "D", "h": "h", "min": "m", "s": "s", "ms": "ms", "us": "us", "ns": "ns"}
@@ -124,7 +125,7 @@ def _read_time(time: Any, n: int) -> Times:
     if is_tracer(time):
         raise TypeError("time decides which rows each window holds, so it cannot be traced")
     series = wrap("time", time) if frame_names("time", time) is None else None
-    masked = np.ma.getmask(time) if isinstance(time, np.ma.MaskedArray) else False
+    masked = np.ma.getmask(time) if is_masked(time) else False
     column = np.asarray(time) if series is None else series
     time, zone = read_times(column) or (column if series is None else series.to_numpy(), None)
     if time.dtype.kind not in "iufMm" or time.shape != (n,):

@@ -32,7 +32,7 @@ _HOST_TYPES = frozenset(
 
 
 def is_jax_array(value: object) -> TypeIs[jax.Array]:
-    """Importing JAX takes longer than most scripts' fits, so this does not, unless another has."""
+    """Whether it is a JAX array or tracer. It never imports JAX, which takes half a second."""
     return "jax" in sys.modules and isinstance(value, jax.Array)
 
 

@@ -16,8 +16,8 @@ from .arrays import Array, barrier, join, namespace
 from .factorisations import inverse_cholesky, is_across
 from .products import dot, matvec, vecmat
 
-Vector = list[Array]  # blocks [..., width]
-Upper = dict[tuple[int, int], Array]  # blocks [..., width, width] at (i, j) for i ≤ j
+type Vector = list[Array]  # blocks [..., width]
+type Upper = dict[tuple[int, int], Array]  # blocks [..., width, width] at (i, j) for i ≤ j
 
 
 def count_for(p: int, batch: tuple[int, ...]) -> int:

@@ -1,7 +1,8 @@
 """Which device compiled code is meant for, and so which sizes suit it.
 
 A tracer does not show its device, so the choice goes by JAX's default one, which is part of the key
-of every cache of traces. Code that then runs elsewhere is slower, but computes the same.
+of every cache of traces. Code that then runs elsewhere is slower, and if it was traced for a CPU
+or a GPU it needs float64 to refine float32.
 """
 
 import contextlib

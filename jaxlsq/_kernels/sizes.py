@@ -35,7 +35,7 @@ WORKSPACE_MATRICES = 2
 UNTILED_TILES = 8
 # Targets that share a design go through QR in blocks of at least this many.
 TARGET_BLOCK = 16
-# A Y of more tiles than this goes in slabs, so that none of its copies is over this share of it.
+# Data of more tiles than this are large, and no step should copy over one such part of them.
 SLABBED_TILES = 8
 # The vectors of p numbers that the first rung keeps alive for each target.
 TARGET_VECTORS = 3
@@ -104,6 +104,8 @@ NARROW_RIDGE_COLUMNS = 32
 
 # Groups, windows and streams
 
+# Results up to this size surely fit, and asking the system would slow a small table by a tenth.
+UNCHECKED_BYTES = MIB
 # Padding groups by this many rows in all costs less than one more tile.
 FREE_PADDING = 2**14
 # NumPy takes groups this many tiles at a time, since threads must take turns at each small step.
@@ -119,7 +121,7 @@ SCANS_OF_TABLES = 2
 # Keeping blocks whole saves a first pass, which costs as much as this share of idle steps.
 WHOLE_BLOCK_WASTE = 1 / 3
 # NumPy's time for a small table goes by its steps, so it gets so many lanes, down to this length.
-NUMPY_LANES, MIN_LANE = 128, 8
+NUMPY_LANES, MIN_LANE_STEPS = 128, 8
 # The sums of windows count for this share of their size in the choice to compile.
 WINDOW_WEIGHT = 1 / 2
 # Up to this many rows, a hard window is cheaper to fit on its own than to build from the tree.
@@ -153,7 +155,7 @@ class Tuning(NamedTuple):
     # A tile fits a CPU's last-level cache, yet is worth waking a thread for. On a GPU tiles run
     # one after another, and serve only to bound the memory.
     tile_bytes: int
-    # The same for QR and iteration, which keep several copies of the rows.
+    # The same for QR, iteration and sandwiches, which keep several copies of the rows.
     repair_bytes: int
     # Under this size a tile costs little more than the traced loop that visits it.
     small_tile_bytes: int
@@ -175,7 +177,7 @@ class Tuning(NamedTuple):
     # From this many columns on, the arithmetic that symmetry saves XLA outweighs the copy it needs.
     symmetric_columns: float
     # Steps in a lane of the window scan. Longer ones hand less on, but fewer of them fit a CPU's
-    # cache, and a GPU launches each step. An even number would crowd the sums into few cache lines.
+    # cache, and a GPU launches each step. On a CPU, an even number would crowd few cache lines.
     lane: int
     # Loops of up to this many light steps are written out, so that XLA can fuse them.
     unrolled_steps: int

@@ -35,7 +35,6 @@ from .._runners.traced import Traced
 from .._sources.dense import Dense
 from .._stages.packed import Packed
 from .._stages.rank import significant
-from .._stages.rows import Drop
 from .._stages.solved import Factor, Solved
 from .._stages.spec import Keep, Spec
 from .._stages.wide import Centred, row_system
@@ -51,9 +50,9 @@ from .targets import each_design_once
 CORRECTED_COND = 32
 
 # The fields of a `Solved`, its factor and its centre that have derivatives, by name.
-Fields = dict[str, Array]
+type Fields = dict[str, Array]
 # A design, the root of its inverse Gram matrix if there is one, and which problems have not failed.
-System = tuple[Design, Array | None, Array]
+type System = tuple[Design, Array | None, Array]
 
 
 def with_derivatives(solved: Solved, source: Dense) -> Solved:
@@ -136,7 +135,7 @@ def _from_sums(data: tuple[Solved, Packed, Table, Spec]) -> Fields:
     def models(design: GramDesign, factor: Factor) -> Fields:
         design = varying_like(design)
         coef = coef_model(lambda _: design, factor, start, failed)
-        return varying_like(_models(solved, spec, design.without_targets(), design, coef), design)
+        return varying_like(_models(solved, spec, design.of_features(), design, coef), design)
 
     @jax.checkpoint
     def rebased() -> Fields:
@@ -315,7 +314,7 @@ def _row_factor(source: Dense) -> tuple[Array, Array | None]:
 
     The steps are those of the first rung, so that XLA can take them once for both.
     """
-    is_apart = source.rows.drop is Drop.ANY and source.targets > 1
+    is_apart = source.rows.has_targets_apart
     own = source.targets_apart() if is_apart else source
     A, *_, ones = Centred.of(own.rows, intercept=own.spec.intercept)
     found = inverse_cholesky(row_system(A, own.spec.ridge, ones)), ones

@@ -171,7 +171,7 @@ class GramDesign(Design):
         moments = weight, qx, sums.y, xx, sums.xy, sums.yy, logs
         return cls(X, y, None, ridge, shift, *moments, is_rebased=given is not None)
 
-    def without_targets(self) -> Self:
+    def of_features(self) -> Self:
         """For combinations of `[1, x]` alone."""
         none = jnp.zeros_like(self.weight)
         return dataclasses.replace(self, qy=none, xy=jnp.zeros_like(self.qx), yy=none)

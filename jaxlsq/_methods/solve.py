@@ -73,10 +73,12 @@ def solve(run: Runner, method: Method) -> Solved:
     is_traced = is_jax(source.rows.X)
 
     # Derivatives need the factor. If none is taken, XLA does not keep it.
-    kept = Keep.COVARIANCE if is_traced else keep
+    needed = Keep.COVARIANCE if is_traced else keep
 
     def climb(part: Runner) -> Solved:
-        return each_design_once(lambda designs: method.solve(part.over(designs), kept), part.source)
+        return each_design_once(
+            lambda designs: method.solve(part.over(designs), needed), part.source
+        )
 
     def cut(source: Dense) -> Solved:
         whole = run.over(source)

@@ -24,7 +24,6 @@ from .._stages.spec import Keep, Spec
 from .bases import Sharing, Table
 from .derivative import with_derivatives_of_sums
 from .solve import Method, without_blank_feature
-from .targets import has_targets_apart
 
 
 def solve_scattered(given: Rows, options: Spec, codes: Array, count: int, method: Method) -> Solved:
@@ -40,7 +39,7 @@ def solve_scattered(given: Rows, options: Spec, codes: Array, count: int, method
         summed = Table(rows, add_up, Sharing.of_groups(codes, count))
         return solve_sums(summed, spec, None, spans, method)
 
-    if table.Y.shape[1] == 0 or has_targets_apart(table):
+    if table.Y.shape[1] == 0 or table.has_targets_apart:
         solved = lax.map(of_targets, table.Y.T[..., None])
         solved = trees.map(lambda a: a[:, :, 0].swapaxes(0, 1), solved)
     else:
@@ -73,7 +72,7 @@ def tables_in_tile(count: int, each: int) -> int:
 def map_tables(solve: Callable[[Dense], Solved], source: Dense, *, size: int) -> Solved:
     """`solve(source)`, for `size` tables at a time, whose derivatives then stay in the cache too.
 
-    `Traced.map` would slice inside its loop, so that each step of reverse mode filled the whole X.
+    `Traced.map` slices inside its loop, so its gradient would write all of X at every step.
     """
     batch, count = source.batch, math.prod(source.batch)
     if size >= count:

@@ -12,13 +12,7 @@ from .._kernels.arrays import Array, namespace, pad
 from .._runners.runner import Runner, Step, Work
 from .._sources.dense import Dense
 from .._sources.slabs import Slabs, as_targets, has_large_y, shared_axes, shared_batch_axes
-from .._stages.rows import Drop, Rows
 from .._stages.solved import Factor, Solved
-
-
-def has_targets_apart(rows: Rows) -> bool:
-    """Whether each of several targets has its own rows, and so its own design."""
-    return rows.drop is Drop.ANY and rows.Y.shape[-1] > 1
 
 
 def each_design_once[T](solve: Callable[[Dense], T], source: Dense) -> T:
@@ -29,7 +23,7 @@ def each_design_once[T](solve: Callable[[Dense], T], source: Dense) -> T:
     """
     batch, designs, k = source.batch, source.design_batch, source.targets
     axes = len(batch)
-    if has_targets_apart(source.rows):
+    if source.rows.has_targets_apart:
         return without_targets(each_design_once(solve, source.targets_apart()), axes + 1)
     if designs == batch:
         return solve(source)
@@ -48,7 +42,7 @@ def each_design_once[T](solve: Callable[[Dense], T], source: Dense) -> T:
 
 
 def in_slabs(run: Runner, solve: Callable[[Runner], Solved], work: Work) -> Solved:
-    """`solve(run)`, a slab at a time if it has so many targets that copying them would show."""
+    """`solve(run)`, a slab at a time if it has so many targets that a copy would be large."""
     if not has_large_y(run.source):
         return solve(run)
     if run.source.in_place and shared_batch_axes(run.source):  # JAX would copy the reordered Y.

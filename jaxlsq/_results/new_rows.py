@@ -23,7 +23,7 @@ from .._statistics import prediction
 from .._statistics.whitening import inestimable, less_means, may_be_deficient
 from .about import About, swap_targets, target_names
 
-IntervalKind = Literal["prediction", "confidence"]
+type IntervalKind = Literal["prediction", "confidence"]
 # The columns of labels whose groups a formula's lags stay within, if not those of the frame.
 Groups = Mapping[str, Any] | None
 

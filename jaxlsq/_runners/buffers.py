@@ -52,7 +52,7 @@ def without_repeats(array: np.ndarray, axes: int) -> np.ndarray:
     return array[tuple(slice(None if stride else 1) for stride in array.strides[:axes])]
 
 
-def overwritable(array: np.ndarray) -> np.ndarray:
+def contiguous_and_writable(array: np.ndarray) -> np.ndarray:
     """`array`, or an aligned copy if it is read-only or not contiguous."""
     if array.flags.writeable and array.flags.c_contiguous:
         return array

@@ -16,7 +16,7 @@ import numpy as np
 from .._kernels import sizes, trees
 from .._kernels.arrays import is_jax, power_of_two
 from .._kernels.platforms import device_for_numpy, tuning_of
-from .buffers import Buffers, aligned_empty, overwritable
+from .buffers import Buffers, aligned_empty, contiguous_and_writable
 from .compiling import at_once, compiled
 from .picking import flatten, pick, spread, unflatten
 from .runner import HostSource, Piece, Runner, Step, Work
@@ -127,7 +127,7 @@ class Collector:
         self.batch, self.lock = batch, threading.Lock()
         self.like = spread(start, batch)
         leaves = trees.leaves(self.like)
-        self.leaves = [flatten(overwritable(leaf), batch) for leaf in leaves]
+        self.leaves = [flatten(contiguous_and_writable(leaf), batch) for leaf in leaves]
 
     def put(self, piece: Piece, results: Any) -> None:
         parts = list(map(np.asarray, trees.leaves(results)))

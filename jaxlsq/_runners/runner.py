@@ -34,7 +34,7 @@ class Span(NamedTuple):
 
 
 # Some problems of a flattened batch.
-Selection = Span | slice | Array
+type Selection = Span | slice | Array
 
 
 class Piece(NamedTuple):

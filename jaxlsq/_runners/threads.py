@@ -42,8 +42,7 @@ def in_threads[T, R](
             _worker.is_busy = False
             waiting.clear()
 
-    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
-    others = min(len(items), cores or 1, sizes.MAX_THREADS) - 1
+    others = min(len(items), os.process_cpu_count() or 1, sizes.MAX_THREADS) - 1
     with concurrent.futures.ThreadPoolExecutor(max(others, 1)) as pool:
         helpers = [pool.submit(work) for _ in range(others)]
         work()

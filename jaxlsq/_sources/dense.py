@@ -72,6 +72,12 @@ class Dense:
         return wide.suits(self.rows_in_all, self.features, self.spec)
 
     @property
+    def is_plain(self) -> bool:
+        """Whether the rows are summed as they are, with no weights, gaps or shift."""
+        rows = self.rows
+        return rows.weights is None and rows.drop is Drop.NOTHING and not self.spec.intercept
+
+    @property
     def summing(self) -> Summing:
         rows, n = self.rows, self.rows_in_all
         block = sizes.PRODUCT_ROWS if self._is_tabulated else gram.block_rows(rows.X, rows.Y)
@@ -200,12 +206,11 @@ class Dense:
         """Inside a trace. Touching fresh memory costs more than arithmetic, so tiles are small."""
         X, Y, count = self.rows.X, self.rows.Y, math.prod(self.batch)
         tile_bytes = device_tuning().tile_bytes
-        # A copy of one of a few tall problems would show, and the passes cut their rows anyway.
+        # A copy of one of a few tall problems would be large, and the passes cut their rows anyway.
         is_tall = self.rows_in_all > sizes.SLABBED_TILES * tuning(X).product_rows
         if is_tall and count <= sizes.SLABBED_TILES and not work.copies:
             return count
-        as_given = self.rows.weights is None and self.rows.drop is Drop.NOTHING
-        as_given = (as_given and not self.spec.intercept) or gram.is_fused(X, Y)
+        as_given = self.is_plain or gram.is_fused(X, Y)
         is_copied = not as_given or X.shape[-2] > gram.block_rows(X, Y)
         if not work.sums_only or self._is_tabulated or self.is_wide or is_copied:
             return tile_bytes // self.problem_bytes(work)

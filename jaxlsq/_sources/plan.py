@@ -62,7 +62,7 @@ def plan(
     """Plan the scans for starts that never fall.
 
     `shape_for(count)` gives the shape `(scans, lanes)` that holds at least `count` lanes, each of
-    `lane` steps. Only if it `may_pad` them do scans hold whole blocks.
+    `lane` steps. With `may_pad`, idle steps may be added so that no block crosses a scan.
     """
     n = len(start)
     # A block lasts as long as its first row stays in the window.

@@ -3,8 +3,6 @@
 Left to itself, XLA would send the rows that a repair gathers to every device.
 """
 
-from __future__ import annotations
-
 import dataclasses
 import math
 from collections.abc import Callable, Iterable
@@ -19,7 +17,7 @@ from .._kernels.trees import static
 from .dense import Dense
 
 # The axes of a mesh that one axis of an array is split over.
-Split = tuple[str, ...]
+type Split = tuple[str, ...]
 
 
 @trees.register

@@ -17,7 +17,6 @@ from .._kernels.arrays import Array, is_jax, namespace
 from .._kernels.platforms import tuning
 from .._runners.buffers import Buffers
 from .._runners.runner import Piece, Span, Work
-from .._stages.rows import Drop
 from .dense import Dense
 
 
@@ -43,7 +42,7 @@ class Slabs(NamedTuple):
         if axis is not None:
             width = lengths[axis] * room // (X.size + Y.size)
         elif shared:
-            # Each slab factors the design again, so it has enough targets to repay that.
+            # Each slab factors the design again, at a cost of np² + p³, which its targets repay.
             least = min(sizes.SLAB_ASPECT * p, columns // sizes.SLABBED_TILES)
             least = max(least, (p // sizes.SLAB_ASPECT) ** 2)
             axis = shared[0]
@@ -129,7 +128,7 @@ class Slabs(NamedTuple):
 
 
 def has_large_y(source: Dense) -> bool:
-    """Whether a copy of Y would show beside both a tile and X."""
+    """Whether a copy of Y would be large beside both a tile and X."""
     X, Y = source.rows.X, source.rows.Y
     return Y.size > max(sizes.SLABBED_TILES * _room(source), X.size / sizes.SLABBED_TILES)
 
@@ -140,10 +139,9 @@ def _is_reordered(source: Dense, shared: list[int]) -> bool:
 
 
 def _has_workspace(source: Dense) -> bool:
-    """Whether the first rung keeps for each target a fair share of what that target takes."""
+    """Whether the first rung's vectors for a target are large beside its column of Y."""
     rows, n = source.rows, source.rows_in_all
-    as_given = rows.weights is None and rows.drop is Drop.NOTHING and not source.spec.intercept
-    if as_given and (is_jax(rows.Y) or source.in_place):
+    if source.is_plain and (is_jax(rows.Y) or source.in_place):
         return n < sizes.SLABBED_TILES * sizes.TARGET_VECTORS * source.features
     # The passes take long columns a few rows at a time.
     return n <= sizes.SLABBED_TILES * sizes.PRODUCT_ROWS
@@ -156,7 +154,7 @@ def _room(source: Dense) -> int:
 
 def shared_axes(source: Dense) -> list[int]:
     """The axes of the batch, and after them that of the targets, along which a design is shared."""
-    has_several = source.targets > 1 and source.rows.drop is not Drop.ANY
+    has_several = source.targets > 1 and not source.rows.has_targets_apart
     return shared_batch_axes(source) + [len(source.batch)] * has_several
 
 

@@ -23,7 +23,7 @@ from .summary import Summarised
 from .tree import Tree
 
 # The order of the table's rows, if they need one, and where each run starts and stops in it.
-Spans = tuple[Array | None, Array, Array]
+type Spans = tuple[Array | None, Array, Array]
 
 
 @dataclasses.dataclass(frozen=True)

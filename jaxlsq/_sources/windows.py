@@ -165,7 +165,7 @@ class Windows:
         if not compiles:
             # Matrices that are not unrolled are large enough to fill the cache one scan at a time.
             width = sizes.NUMPY_SCANS if self.features <= sizes.FUSED_COLUMNS else 1
-            lane = min(tuning.lane, max(len(self.start) // sizes.NUMPY_LANES, sizes.MIN_LANE))
+            lane = min(tuning.lane, max(len(self.start) // sizes.NUMPY_LANES, sizes.MIN_LANE_STEPS))
             tuning = tuning._replace(lane=lane, scan_bytes=width * tuning.scan_bytes)
         shape = Packing.of(table), table.dtype, tuning
         found = plan_scans(self.start, *shape, decays=clock is not None, may_pad=True, group=group)

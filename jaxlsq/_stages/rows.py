@@ -67,6 +67,11 @@ class Rows:
         return broadcast(self.design_batch, self.Y.shape[:-2])
 
     @property
+    def has_targets_apart(self) -> bool:
+        """Whether each of several targets has its own rows, and so its own design."""
+        return self.drop is Drop.ANY and self.Y.shape[-1] > 1
+
+    @property
     def row_bytes(self) -> int:
         return (self.X.shape[-1] + self.Y.shape[-1]) * self.dtype.itemsize
 

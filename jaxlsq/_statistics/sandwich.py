@@ -209,7 +209,7 @@ class Clustered:
 
 Sandwich = HC | HAC | Clustered
 # What `cov=` has become once it is checked: a sandwich, "classical" or None. It hashes.
-Kind = Sandwich | str | None
+type Kind = Sandwich | str | None
 
 
 class _Fitted(NamedTuple):

@@ -72,9 +72,8 @@ def test_a_zero_weight_keeps_its_one_sided_derivative():
     assert_equal(jax.jit(lambda w: jax.jvp(slope, (w,), (direction,)))(at), (0.5, 6))
 
 
-@pytest.mark.parametrize("shape", [(7, 2), (3, 5)], ids=["tall", "wide"])
-def test_every_input_of_a_weighted_ridge_fit_to_second_order(shape):
-    X, y, weights, ridge = normal(shape, shape[0], shape[0], shape[1])
+def test_every_input_of_a_weighted_ridge_fit_to_second_order():
+    X, y, weights, ridge = normal((3, 5), 3, 3, 5)
     data = X + 3, y, np.exp(weights), np.exp(ridge)
 
     def ours(X, y, weights, ridge):

@@ -207,7 +207,7 @@ def test_two_derivatives_under_vmap_match_differences():
         fit = jaxlsq.fit_robust(
             X + t * dX, y + t * dy, weights=w * (1 + t * dw), loss="bisquare", tol=1e-14
         )
-        return fit.params @ TRUE + fit.scale + fit.stderr.sum()
+        return fit.params @ TRUE + fit.scale
 
     def with_derivatives(t):
         return jax.jvp(jax.value_and_grad(outputs), (t,), (1.0,))

@@ -11,7 +11,11 @@ import jaxlsq
 from benchmarks import meters
 from jaxlsq import Status
 from jaxlsq._kernels import platforms, sizes
+from jaxlsq._methods.ladder import FIRST_RUNG
 from jaxlsq._runners import traced
+from jaxlsq._sources.dense import Dense
+from jaxlsq._stages.rows import Rows
+from jaxlsq._stages.spec import Spec
 
 
 @pytest.fixture
@@ -43,3 +47,12 @@ def test_numpy_data_go_to_the_cpu_if_the_device_has_no_float64(platform, is_used
     monkeypatch.setattr(platforms, "default_device", lambda: device)
     assert platforms.device_for_numpy() is (device if is_used else jax.devices("cpu")[0])
     assert platforms.device_tuning() is sizes.GPU
+
+
+def test_large_numpy_data_go_to_a_gpu_in_large_slices_of_bounded_size(accelerator):
+    X, y = (np.broadcast_to(1.0, (10**7, 64, p)) for p in (7, 1))
+    source = Dense(Rows(X, y, None, X.dtype), Spec(np.ones(1), np.zeros(1)))
+    pieces = list(source.pieces(None, FIRST_RUNG, large=True))
+    assert all(piece.compiles for piece in pieces)
+    megabytes = [(p.picked.stop - p.picked.start) * source.problem_bytes() / 2**20 for p in pieces]
+    assert 16 <= min(megabytes) <= max(megabytes) <= 64

@@ -52,6 +52,16 @@ def test_several_axes_may_be_symbolic_and_one_of_them_shared(x64):
     np.testing.assert_allclose(call(X, (X @ coef[..., None])[..., 0]), coef, rtol=1e-11)
 
 
+def test_the_gradient_of_a_prediction_is_exported(x64):
+    def fitted(X, y):
+        return jaxlsq.fit(X, y, method="cholesky", cov=None).predict(X)[:, 0].sum()
+
+    call = exported(jax.grad(fitted, 1), f"b, {ROWS}, 1", f"b, {ROWS}").call
+    X, y = np.random.default_rng(0).normal(size=(2, 3, ROWS))
+    A = np.stack([np.ones_like(X), X], -1)
+    np.testing.assert_allclose(call(X[..., None], y), (A @ np.linalg.pinv(A))[:, 0], atol=1e-13)
+
+
 def test_symbolic_rows_are_refused(x64):
     with pytest.raises(ValueError, match="only leading axes may be symbolic"):
         exported(jaxlsq.lstsq, "n, 2", "n")

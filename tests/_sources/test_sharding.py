@@ -165,9 +165,13 @@ def explicit():
     by_rows = split(X, None, "d"), split(y, None, "d")
     assert np.asarray(jaxlsq.fit(*by_rows, method="qr", missing="drop").rung).tolist() == [3] * 4
 
+    def mapped(X, y):
+        return {"params": jaxlsq.fit(X, y, missing="drop", method="qr").params}
+
+    assert_same(jax.vmap(mapped)(split(X, "d"), split(y, "d")), mapped(X, y))
+
     # JAX checks shardings as it traces, so the rest need not be compiled.
     assert jax.eval_shape(jaxlsq.fit_robust, *by_rows).weights.shape == y.shape
-    assert jax.eval_shape(jax.vmap(jaxlsq.fit), split(X, "d"), split(y, "d")).coef.shape == (4, 2)
     for spec in (("d",), (None, "d")):
         arrays = split(X, *spec), split(y, *spec)
         windows = jax.eval_shape(lambda X, y: jaxlsq.fit_rolling(X, y, 6).predict(X), *arrays)
