@@ -103,9 +103,14 @@ def norm(v: Array, axis: int = -1) -> Array:
         squares = dot(v, v, axis)
         if ((squares > info.tiny / info.eps) & (squares < np.inf)).all():
             return np.sqrt(squares)
-    peak = nonzero(constant(xp.abs(v)).max(axis, keepdims=True, initial=0))
+    size = constant(xp.abs(v))
+    if is_jax(v) and 0 < v.shape[axis] <= sizes.FUSED_COLUMNS:
+        peak = functools.reduce(jnp.maximum, _unstack(size, axis))
+    else:
+        peak = size.max(axis, initial=0)
     # The barrier keeps XLA from dividing by the square instead.
-    return peak.squeeze(axis) * safe_sqrt(xp.square(barrier(v / peak)).sum(axis))
+    unit = barrier(v / xp.expand_dims(nonzero(peak), axis))
+    return nonzero(peak) * safe_sqrt(dot(unit, unit, axis))
 
 
 def _has_short_rows(X: Array) -> bool:

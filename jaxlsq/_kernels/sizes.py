@@ -174,6 +174,8 @@ class Tuning(NamedTuple):
     sums_per_pass: int
     # Up to this many columns, Cholesky runs as loops across the batch.
     across_columns: int
+    # Up to this many, so does the SVD. A GPU's library has its own for small matrices.
+    jacobi_columns: int
     # From this many columns on, the arithmetic that symmetry saves XLA outweighs the copy it needs.
     symmetric_columns: float
     # Steps in a lane of the window scan. Longer ones hand less on, but fewer of them fit a CPU's
@@ -198,6 +200,7 @@ CPU = Tuning(
     product_rows=2048,
     sums_per_pass=15,
     across_columns=24,
+    jacobi_columns=4,
     symmetric_columns=192,
     lane=33,
     unrolled_steps=1,
@@ -215,6 +218,7 @@ GPU = Tuning(
     product_rows=512,
     sums_per_pass=55,
     across_columns=0,
+    jacobi_columns=0,
     symmetric_columns=float("inf"),
     lane=8,
     unrolled_steps=32,

@@ -136,12 +136,10 @@ class Collector:
                 count, self.like = math.prod(self.batch), results
                 self.leaves = [aligned_empty((count, *a.shape[1:]), a.dtype) for a in parts]
         for whole, part in zip(self.leaves, parts, strict=True):
-            if len(part) == 1:
-                whole[piece.into] = part
-            elif isinstance(piece.kept, slice):
-                whole[piece.into] = part[piece.kept]
+            if len(part) == 1 or isinstance(piece.kept, slice):
+                whole[piece.into] = part if len(part) == 1 else part[piece.kept]
             elif isinstance(piece.into, slice):
-                part.take(piece.kept, 0, whole[piece.into], "clip")
+                part.take(piece.kept, 0, out=whole[piece.into], mode="clip")
             else:
                 whole[piece.into] = part.take(piece.kept, 0, mode="clip")
 

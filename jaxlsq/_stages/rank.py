@@ -1,11 +1,13 @@
 """The one rank rule, and the solution of least norm where the rank falls short."""
 
+from collections.abc import Callable
 from typing import NamedTuple
 
 import numpy as np
 
 from .._kernels.arrays import Array, choose, lift, namespace, nonzero
-from .._kernels.factorisations import inverse_cholesky, solve_upper, svd
+from .._kernels.factorisations import inverse_cholesky, solve_upper
+from .._kernels.jacobi import unit_svd
 from .._kernels.loops import if_any, while_loop
 from .._kernels.products import diagonal_matrix, identity_like, matmul, norm, vecmat
 from .spec import DEFAULT_RCOND_IN_EPS
@@ -72,11 +74,13 @@ def invert(
     R = R / scale[..., None, :]
     shrink = None if mean is None else length / column_scale(length, mean)
 
-    def by_svd() -> Inverse:
-        # The user's column lengths relative to the longest, kept from underflow.
+    def lengths() -> Array:
+        """The user's column lengths relative to the longest, kept from underflow."""
         log_length = xp.log2(scale) + units.astype(R.dtype)
         relative = log_length - log_length.max(-1, keepdims=True)
-        lengths = xp.exp2(xp.maximum(relative, np.finfo(R.dtype).minexp + 2))
+        return xp.exp2(xp.maximum(relative, np.finfo(R.dtype).minexp + 2))
+
+    def by_svd() -> Inverse:
         probe = xp.zeros_like(scale) if mean is None else mean / scale
         return _truncated(R, B, shrink, probe, lengths, cutoff)
 
@@ -100,35 +104,42 @@ def invert(
 
 
 def _truncated(
-    R: Array, B: Array, shrink: Array | None, probe: Array, lengths: Array, cutoff: Array
+    R: Array,
+    B: Array,
+    shrink: Array | None,
+    probe: Array,
+    lengths: Callable[[], Array],
+    cutoff: Array,
 ) -> Inverse:
     """Solve by the SVD. The rank is that of `R * shrink`, but unit columns keep more digits."""
     xp, eps = namespace(R), float(np.finfo(R.dtype).eps)
-    U, s, Vt = svd(R if shrink is None else R * shrink[..., None, :])
+    U, s, Vt = unit_svd(R if shrink is None else R * shrink[..., None, :])
     kept = significant(s, cutoff)
     B, dropped = matmul(U.mT, B), xp.where(kept, 0, s)
     if shrink is not None:
         R = matmul(U.mT, xp.where(shrink[..., None, :] > cutoff[..., None, None], R, 0))
         dropped = xp.where(kept[..., None], 0, xp.abs(R)).max(-1)
-        U, s, Vt = svd(xp.where(kept[..., None], R, 0))
+        U, s, Vt = unit_svd(xp.where(kept[..., None], R, 0))
         B = matmul(U.mT, xp.where(kept[..., None], B, 0))
         kept = kept & (s > 0)
     rank = kept.sum(-1, dtype=np.int32)
     reciprocal = xp.where(kept, 1 / nonzero(s), 0)[..., None, :]
     Vt = xp.where(kept[..., None], Vt, 0)
-    # How far rounding, and the truncation itself, may have turned the row space.
-    noise = xp.maximum(
-        SVD_ERROR[R.dtype.itemsize] * eps * s[..., :1], MARGIN * dropped.max(-1)[..., None]
-    )
     full = rank == R.shape[-1]
+
+    def least_norm() -> tuple[Array, Array]:
+        # How far rounding, and the truncation itself, may have turned the row space.
+        rounding = SVD_ERROR[R.dtype.itemsize] * eps * s[..., :1]
+        noise = xp.maximum(rounding, MARGIN * dropped.max(-1)[..., None]) * reciprocal.max(-1)
+        Z, identified = _least_norm(Vt, kept, probe, lengths(), noise)
+        # Least norm gives way to right fitted values, which a large root would spoil.
+        modest = xp.abs(Z * reciprocal).max((-2, -1)) * DEFAULT_RCOND_IN_EPS * eps < 1
+        return choose(modest & ~full, Z, Vt.mT), identified
+
     Z, identified = if_any(
-        ~full,
-        lambda: _least_norm(Vt, kept, probe, lengths, noise * reciprocal.max(-1)),
-        lambda: (Vt.mT, xp.ones((*rank.shape, 1 + R.shape[-1]), bool)),
+        ~full, least_norm, lambda: (Vt.mT, xp.ones((*rank.shape, 1 + R.shape[-1]), bool))
     )
-    # Least norm gives way to right fitted values, which a large root would spoil.
-    modest = xp.abs(Z * reciprocal).max((-2, -1)) * DEFAULT_RCOND_IN_EPS * eps < 1
-    root = choose(modest & ~full, Z, Vt.mT) * reciprocal
+    root = Z * reciprocal
     return Inverse(root, matmul(B.mT, root.mT), rank, identified | full[..., None])
 
 

@@ -1,13 +1,14 @@
 """Each kernel against exact arithmetic or LAPACK, on NumPy and compiled."""
 
 import fractions
+import functools
 
 import jax
 import numpy as np
 import pytest
 import scipy.linalg
 
-from jaxlsq._kernels import doubled, factorisations, reductions
+from jaxlsq._kernels import doubled, factorisations, jacobi, reductions
 
 pytestmark = [pytest.mark.usefixtures("x64"), pytest.mark.optimised]
 both = pytest.mark.parametrize("run", [lambda f: f, jax.jit], ids=["numpy", "jit"])
@@ -44,6 +45,21 @@ def test_a_matrix_that_is_not_definite_spoils_only_its_own_factor(run, p):
     assert np.flatnonzero(~np.isfinite(W).all((1, 2))).tolist() == [3, 69]
     expected = np.linalg.inv(scipy.linalg.cholesky(G[4]))
     np.testing.assert_allclose(W[4], expected, atol=1e-12)
+
+
+@pytest.mark.parametrize(("m", "p", "dtype"), [(4, 4, "float32"), (2, 3, "float64")])
+def test_the_svd_across_a_batch_agrees_with_lapack_at_any_rank(m, p, dtype):
+    rng, eps = np.random.default_rng(0), np.finfo(dtype).eps
+    U, _, Vt = np.linalg.svd(rng.normal(size=(600, m, p)), full_matrices=False)
+    A = U * rng.choice([1, 1, 1e-3, 100 * eps, 0], (600, 1, m)) @ Vt
+    A = (A * (rng.random((600, 1, p)) > 0.1)).astype(dtype)
+    U, s, Vt = (np.array(a, float) for a in jax.jit(jacobi.unit_svd)(A))
+    close = functools.partial(np.testing.assert_allclose, rtol=0, atol=16 * eps)
+    close(s, np.linalg.svd(A.astype(float), compute_uv=False))
+    close(U * s[:, None] @ Vt, A)
+    close(U.mT @ U - np.eye(m), 0)
+    Vt *= (s > eps)[..., None]
+    close(Vt @ Vt.mT, np.eye(m) * (s > eps)[..., None])
 
 
 @both
