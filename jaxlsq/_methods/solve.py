@@ -69,7 +69,7 @@ def solve(run: Runner, method: Method) -> Solved:
         return for_no_problems(lambda one: solve(run.over(one), method), given)
     if given.rows.dtype.kind == "c":
         return _solve_complex(run, method)
-    source, keep = given.with_rows(1).with_features(), given.spec.keep
+    source, keep = given.without_clusters().with_rows(1).with_features(), given.spec.keep
     is_traced = is_jax(source.rows.X)
 
     # Derivatives need the factor. If none is taken, XLA does not keep it.

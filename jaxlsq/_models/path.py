@@ -73,7 +73,7 @@ def ridge_path(run: Runner) -> Path:
 
     It has no derivative. A problem with invalid data gets numbers that mean nothing.
     """
-    source: Dense = run.source
+    source: Dense = run.source.without_clusters()
     if math.prod(source.batch) * source.targets == 0:
         return for_no_problems(lambda one: ridge_path(run.over(one)), source)
     size = GRID_SIZE if source.spec.penalties is None else source.spec.penalties.shape[-1]

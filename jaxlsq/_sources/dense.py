@@ -47,8 +47,10 @@ class Dense:
 
     @functools.cached_property
     def design_batch(self) -> tuple[int, ...]:
-        """The leading axes along which the factor varies."""
-        return broadcast(self.rows.design_batch, self.spec.batch)
+        """The leading axes along which problems differ in more than Y, as targets cannot."""
+        clusters = self.rows.clusters
+        labelled = () if clusters is None else (clusters.shape[:-2],)
+        return broadcast(self.rows.design_batch, self.spec.batch, *labelled)
 
     @functools.cached_property
     def batch(self) -> tuple[int, ...]:
@@ -91,6 +93,12 @@ class Dense:
     def with_rows(self, least: int) -> Self:
         """With enough rows of weight zero to make at `least` so many."""
         return self if least <= self.rows_in_all else self.replace(rows=self.rows.padded(least))
+
+    def without_clusters(self) -> Self:
+        """For a solver, so that problems which differ in those can still share a factor."""
+        if self.rows.clusters is None:
+            return self
+        return self.replace(rows=self.rows.replace(clusters=None, cluster_bounds=()))
 
     def with_features(self) -> Self:
         """With one penalised column of zeros if it has no feature, which changes nothing else."""

@@ -10,7 +10,7 @@ import pytest
 import statsmodels.api as sm
 from scipy import stats
 
-from jaxlsq import HAC, Cluster, FitWarning, fit
+from jaxlsq import HAC, Cluster, FitWarning, fit, fit_rolling, ridge_cv
 
 # NaN must not pass for a number, even if both sides have it.
 assert_allclose = functools.partial(np.testing.assert_allclose, equal_nan=False)
@@ -101,6 +101,21 @@ def test_a_gap_keeps_its_place_in_time():
     w, lag = W * ~np.isnan(holed), abs(np.subtract.outer(range(N), range(N)))
     influence = np.linalg.solve(A.T * w @ A, A.T * w * (y - A @ f.params))
     assert_allclose(f.covariance, influence @ np.maximum(1 - lag / 4, 0) @ influence.T, 1e-10)
+
+
+@pytest.mark.parametrize("route", ["fit", "ridge_cv", "fit_rolling"])
+def test_problems_that_share_a_design_keep_their_own_clusters(route):
+    rng = np.random.default_rng(2)
+    Y, groups = rng.normal(size=(2, 40, N)), rng.integers(8, size=(2, 40, N))
+    Y[0, -1] *= 1e200  # Its block of targets, and no other, is repaired.
+    given, cov = (X[None, None], Y), Cluster(groups)
+    if route == "fit_rolling":
+        f = fit_rolling(*given, N, cov=cov)[:, :, -1]
+    else:
+        f = fit(*given, cov=cov) if route == "fit" else ridge_cv(*given, [1e-12], cov=cov).fit
+    for at in (0, 1), (1, 39):
+        expected = statsmodels(X, Y[at], W**0, cov_type="cluster", cov_kwds={"groups": groups[at]})
+        assert_allclose(f.stderr[at], expected.bse, 1e-9)
 
 
 def test_each_problem_and_target_has_its_own_rows_and_clusters():
