@@ -23,7 +23,7 @@ from .._inputs.options import (
 )
 from .._inputs.series import Series, Span, read_series
 from .._kernels import trees
-from .._kernels.arrays import Array, namespace
+from .._kernels.arrays import Array, is_symbolic, namespace
 from .._kernels.platforms import device_tuning
 from .._methods.schedule import Schedule
 from .._methods.solve import Method, solve
@@ -107,6 +107,11 @@ def fit_rolling(
         min_obs=0,
         rcond=rcond,
     )
+    if any(map(is_symbolic, call.layout.batch)):
+        raise ValueError(
+            "fit_rolling plans its windows for a fixed number of series, but the leading axes are "
+            f"{call.layout.batch}. To export it for any number, apply jax.vmap to one series."
+        )
     problems, (tables, targets) = math.prod(call.layout.batch) * call.k, _designs(call)
     check_size("windows", tables * call.n, call, targets)
     solver = check_method(method)

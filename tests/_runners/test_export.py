@@ -55,3 +55,8 @@ def test_several_axes_may_be_symbolic_and_one_of_them_shared(x64):
 def test_symbolic_rows_are_refused(x64):
     with pytest.raises(ValueError, match="only leading axes may be symbolic"):
         exported(jaxlsq.lstsq, "n, 2", "n")
+
+
+def test_symbolic_series_of_windows_are_refused(x64):
+    with pytest.raises(ValueError, match=r"apply jax\.vmap"):
+        exported(lambda X, y: jaxlsq.fit_rolling(X, y, 4).coef, "b, 12, 2", "b, 12")
