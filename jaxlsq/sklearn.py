@@ -4,6 +4,8 @@ from collections.abc import Callable, Iterable
 from typing import Any, ClassVar, Self
 
 import numpy as np
+lazy from sklearn.metrics import get_scorer
+lazy from sklearn.model_selection import BaseCrossValidator, GridSearchCV
 
 from ._api.regression import fit
 from ._api.ridge import ridge_cv
@@ -14,8 +16,6 @@ from ._results.state import FORMAT, check_format
 try:
     from sklearn import get_config
     from sklearn.base import BaseEstimator, MultiOutputMixin, RegressorMixin
-    from sklearn.metrics import get_scorer
-    from sklearn.model_selection import BaseCrossValidator, GridSearchCV
     from sklearn.utils.metadata_routing import MetadataRouter, MethodMapping, process_routing
     from sklearn.utils.validation import check_array, check_is_fitted, validate_data
 except ImportError as error:

@@ -6,8 +6,8 @@ not limit convergence.
 
 import dataclasses
 import functools
-import statistics
 from typing import ClassVar, NamedTuple
+lazy import statistics
 
 import numpy as np
 

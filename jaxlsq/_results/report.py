@@ -1,11 +1,11 @@
 """A fit's report, as text and as HTML."""
 
 import dataclasses
-import html
 import math
 import textwrap
 from collections.abc import Iterator
 from typing import Any
+lazy import html
 
 import numpy as np
 

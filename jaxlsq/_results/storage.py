@@ -2,15 +2,15 @@
 
 import contextlib
 import io
-import json
 import os
 import pickle
 import shutil
 import uuid
-import zipfile
 from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import IO, Any
+lazy import json
+lazy import zipfile
 
 import numpy as np
 

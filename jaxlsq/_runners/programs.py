@@ -6,9 +6,9 @@ operations, and the arrays that it closes over become arguments.
 """
 
 import dataclasses
-import hashlib
 from collections.abc import Callable, Iterator
 from typing import Any
+lazy import hashlib
 
 import numpy as np
 lazy import jax
