@@ -18,6 +18,8 @@ JAX_WEIGHT = 32
 GATHER_WEIGHT = 1 / 32
 # With more columns, the time goes to matrix products, which NumPy's BLAS does as fast as XLA.
 COMPILED_COLUMNS = 64
+# XLA need not copy JAX arrays, so BLAS gains on it only with more columns, through symmetry.
+COMPILED_JAX_COLUMNS = 256
 # Each compiled program holds up to 400 memory maps, and Linux allows a process 65530 of them.
 MAX_PROGRAMS = 128
 

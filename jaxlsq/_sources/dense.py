@@ -244,7 +244,8 @@ class Dense:
         if self._is_tabulated:
             each = self.rows_in_all * self.targets * self.rows.dtype.itemsize
         if self.in_place:
-            return count * each * sizes.JAX_WEIGHT
+            is_broad = min(self.rows_in_all, self.features) > sizes.COMPILED_JAX_COLUMNS
+            return 0 if is_broad else count * each * sizes.JAX_WEIGHT
         if self.features > sizes.COMPILED_COLUMNS or (is_tall and not has_many_targets):
             return 0
         return count * each
