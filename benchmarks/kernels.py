@@ -118,7 +118,9 @@ def main() -> int:
     import nvidia
 
     toolkit = Path(next(iter(nvidia.__path__)), "cu13")
-    os.environ["XLA_FLAGS"] = f"--xla_gpu_cuda_data_dir={toolkit}"
+    # The kernels are only counted, so their code need not be optimised.
+    quick = "--xla_backend_optimization_level=0 --xla_gpu_disable_gpuasm_optimizations"
+    os.environ["XLA_FLAGS"] = f"--xla_gpu_cuda_data_dir={toolkit} {quick}"
     jax.config.update("jax_platforms", "cpu")
     jax.config.update("jax_enable_x64", True)
     sizes.BY_PLATFORM["cpu"] = sizes.GPU  # The default device here is still the CPU.
