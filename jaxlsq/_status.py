@@ -13,8 +13,10 @@ class Status(enum.IntEnum):
     ILL_CONDITIONED = 2
     """This method cannot be trusted on this problem."""
     NOT_CONVERGED = 3
-    """An iterative method stopped short of its tolerance, or diverged."""
+    """An iteration stopped short of its tolerance, or diverged."""
     TOO_FEW_ROWS = 4
     """Fewer than `min_obs` rows count. The results are NaN."""
     INVALID_DATA = 5
-    """Infinity, a NaN that was not dropped, or a negative weight or ridge. The results are NaN."""
+    """Infinity, a NaN that was not dropped, or a negative weight or penalty. The results are NaN."""
+    INFEASIBLE = 6
+    """No coefficients satisfy both the bounds and the constraints. The results are NaN."""

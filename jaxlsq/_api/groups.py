@@ -8,7 +8,7 @@ import numpy as np
 lazy import jax
 
 from .._inputs.arguments import Layout
-from .._inputs.call import read_call
+from .._inputs.call import Call, read_call
 from .._inputs.conversion import ArrayInput, LabelInput, as_array, narrow
 from .._inputs.keys import encode, key_columns, sort_rows
 from .._inputs.labels import Keys, Labels
@@ -20,8 +20,9 @@ from .._inputs.options import (
     check_ridge,
     check_summary,
 )
+from .._inputs.side_conditions import BoundsOption, ConstraintsOption, ForEach, SideOptions, aligned_sides, copied_for_jax, side_batches
 from .._kernels import trees
-from .._kernels.arrays import Array, is_jax
+from .._kernels.arrays import Array, is_jax, lift
 from .._methods.solve import Method
 from .._methods.tables import solve_scattered
 from .._results.aligned import GroupFit
@@ -29,6 +30,7 @@ from .._runners.buffers import contiguous
 from .._runners.picking import spread
 from .._runners.runner import Runner
 from .._sources.runs import Runs
+from .._stages.sides import Sides
 from .._stages.solved import Solved
 from .._statistics.sandwich import Kind
 from .execution import execute, rows_given
@@ -45,6 +47,9 @@ def fit_groups(
     intercept: bool = True,
     weights: ArrayInput | None = None,
     ridge: ArrayInput = 0.0,
+    lasso: ForEach = 0.0,
+    bounds: BoundsOption = None,
+    constraints: ConstraintsOption = None,
     cov: CovOption = "classical",
     missing: MissingOption = None,
     min_obs: int = 1,
@@ -61,6 +66,7 @@ def fit_groups(
         num_groups: Says that the labels are integers, and the keys `0 … num_groups − 1`. Traced
             labels need it; any of them outside that range leaves its row out.
         ridge: As in `fit`; `[groups, 1]` or `[groups, p]` gives each group its own.
+        lasso, bounds, constraints: As in `fit`, and likewise with a leading axis of the groups.
         cov: As in `fit`, within each group. JAX arrays have only `"classical"` and None.
         method: As in `fit`. JAX arrays have only `"auto"`, `"qr"` and `"pinv"`.
         intercept, weights, missing, min_obs, rcond: As in `fit`.
@@ -75,7 +81,8 @@ def fit_groups(
     """
     columns, penalty = key_columns(groups, X=X, y=y), check_ridge(ridge)
     penalty = None if penalty is None else as_array("ridge", penalty)
-    beside_jax = is_jax(penalty, *columns.values())
+    options = SideOptions(bounds, constraints, lasso)
+    beside_jax = is_jax(penalty, *columns.values(), *trees.leaves(options))
     call = read_call(
         "fit_groups",
         X,
@@ -100,16 +107,17 @@ def fit_groups(
     keys, codes = _read_groups(columns, num_groups, call.n, missing)
     check_size("groups", len(keys) * call.k, call)
     penalty = None if penalty is None else _read_ridge(penalty, len(keys), call.p, call.layout)
-    solver = check_method(method)
+    labels, solver = Labels.of(X, y), check_method(method, options)
+    sides = _read_sides(options, len(keys), call, labels)
     if call.layout.device:
         check_summary("in fit_groups on JAX arrays", solver, call.cov)
 
-    codes = jax.device_put(codes) if beside_jax and not is_jax(codes, penalty) else codes
+    codes = jax.device_put(codes) if beside_jax and not is_jax(codes, penalty, *sides or ()) else codes
     solved, row_counts = execute(
-        _Groups(solver, call.cov, len(keys)), call, codes, penalty, follows_sharding=False
+        _Groups(solver, call.cov, len(keys)), call, codes, penalty, sides, follows_sharding=False
     )
     given = None if row_counts is None else rows_given(row_counts, solved.status)
-    return GroupFit(solved, finish(solved, call, Labels.of(X, y).replace(keys=keys)), given)
+    return GroupFit(solved, finish(solved, call, labels.replace(keys=keys)), given)
 
 
 class _Fitted(NamedTuple):
@@ -123,12 +131,13 @@ class _Groups:
     cov: Kind
     count: int
 
-    def __call__(self, run: Runner, codes: Array, ridge: Array | None) -> _Fitted:
+    def __call__(self, run: Runner, codes: Array, ridge: Array | None, sides: Sides | None) -> _Fitted:
         # The solvers need a row and a group, even if neither counts.
         table, count = run.source.with_rows(1), max(self.count, 1)
         spec = trees.map(lambda a: a[None], table.spec)
         spec = spec.replace(ridge=None if ridge is None else ridge.astype(table.rows.dtype))
-        row_counts = None
+        aligned = aligned_sides(sides, table.features, table.rows.dtype, lambda a, core: lift(a, 1 + core))
+        spec, row_counts = spec.replace(sides=aligned), None
         if not len(codes):
             codes = np.full(1, -1, np.int32)
         if is_jax(table.rows.X):
@@ -173,6 +182,17 @@ def _read_groups(
         raise ValueError(f"groups is {codes[row]} at row {row}, outside 0 … num_groups − 1")
     keys = Keys({name: np.arange(int(num_groups))})
     return keys, codes if is_jax(codes) else codes.astype(np.int32)
+
+
+def _read_sides(options: SideOptions, groups: int, call: Call, labels: Labels) -> Sides | None:
+    sides = options.read(call.p, labels.features)
+    for name, batch in side_batches(sides).items():
+        if batch not in ((), (1,), (groups,)):
+            raise ValueError(
+                f"{name} may have one leading axis, for the {groups} groups; got the axes {batch}"
+            )
+    sides = trees.map(lambda a: a if a.size else np.zeros((1, *a.shape[1:])), sides)
+    return copied_for_jax(sides, call.layout.dtype) if call.layout.device else sides
 
 
 def _read_ridge(ridge: Any, groups: int, p: int, layout: Layout) -> Any:

@@ -7,6 +7,7 @@ from .._inputs.call import Call, cutoff_for
 from .._inputs.conversion import ArrayInput
 from .._inputs.labels import NO_LABELS
 from .._inputs.options import MethodOption, check_method
+from .._inputs.side_conditions import BoundsOption, ConstraintsOption, SideOptions
 from .._methods.solve import Method, solve
 from .._results.solution import Solution
 from .._runners.runner import Runner
@@ -16,13 +17,14 @@ from .regression import finish
 
 
 def lstsq(
-    X: ArrayInput, y: ArrayInput, *, method: MethodOption = "auto", rcond: float | None = None
+    X: ArrayInput, y: ArrayInput, *, bounds: BoundsOption = None, constraints: ConstraintsOption = None, method: MethodOption = "auto", rcond: float | None = None,
 ) -> Solution:
     """Minimise `‖y − X·coef‖²` for each problem of a batch. For an intercept or weights, use `fit`.
 
     Args:
         X: `[..., n, p]`, real or complex.
         y: `[..., n]`, or `[..., n, k]` for several targets. Leading axes broadcast with those of X.
+        bounds, constraints: As in `fit`, for real data.
         method: `"auto"`, `"cholesky"`, `"qr"`, `"pinv"`, `"gd"`, `"cg"`, `"precise"`, or a
             `GradientDescent` or `ConjugateGradient`.
         rcond: With columns at unit length, singular values under this fraction of the largest count
@@ -38,13 +40,16 @@ def lstsq(
     """
     if X is None:
         raise ValueError("X must have shape [..., n, p], got None; fit takes None as no feature")
-    data, layout = read(X, y)
+    sides = SideOptions(bounds, constraints)
+    data, layout = read(X, y, sides=sides)
+    if data.sides is not None and layout.dtype.kind == "c":
+        raise TypeError("bounds and constraints need real data, but X or y is complex")
     if data.X.ndim < 2:
         raise ValueError(
             f"X must have shape [..., n, p], got {data.X.shape}; for one column, pass X[:, None]"
         )
     call = Call(data, 0, cutoff_for(rcond, layout.dtype), layout)
-    solved = execute(_LeastSquares(check_method(method)), call)
+    solved = execute(_LeastSquares(check_method(method, sides)), call)
     return Solution(solved, finish(solved, call, NO_LABELS))
 
 

@@ -14,6 +14,7 @@ from .._inputs.labels import Labels
 from .._inputs.named_columns import is_single
 from .._inputs.options import CovOption
 from .._inputs.series import Span
+from .._inputs.side_conditions import SideOptions
 from .._inputs.stored_formula import StoredFormula
 from .._kernels.arrays import is_tracer
 from .._results.fit import Fit
@@ -62,7 +63,8 @@ def ols(
         context: Further functions and values that the formula may use.
         max_columns: How many columns categories, splines and interactions may expand to. By default
             2000, or fewer if that would take over 2 GiB.
-        options: `ridge`, `missing`, `min_obs`, `method` and `rcond`, as in `fit`.
+        options: `ridge`, `lasso`, `bounds`, `constraints`, `missing`, `min_obs`, `method` and
+            `rcond`, as in `fit`. Names in them are those of `param_names`.
 
     Returns:
         A `Fit` whose `predict`, `residuals` and `predict_interval` take new frames.
@@ -118,6 +120,8 @@ def ols(
     several = len(names) > 1 or not (targets is None or isinstance(targets, str))
     y = Y if several else Y[:, 0]
     options |= {"intercept": expansion.intercept, "weights": weights}
+    sides = SideOptions(**{name: options[name] for name in SideOptions._fields if name in options})
+    options |= sides.by_position(expansion.features)
 
     def solve(cov: CovOption) -> Fit:
         given: dict[str, Any] = options | {"cov": cov}

@@ -6,6 +6,7 @@ from .._inputs.call import Call, read_call
 from .._inputs.conversion import ArrayInput
 from .._inputs.labels import Labels
 from .._inputs.options import CovOption, MethodOption, MissingOption, check_method
+from .._inputs.side_conditions import BoundsOption, ConstraintsOption, ForEach, SideOptions
 from .._methods.solve import Method, solve
 from .._results.about import About
 from .._results.fit import Fit
@@ -23,6 +24,9 @@ def fit(
     intercept: bool = True,
     weights: ArrayInput | None = None,
     ridge: ArrayInput = 0.0,
+    lasso: ForEach = 0.0,
+    bounds: BoundsOption = None,
+    constraints: ConstraintsOption = None,
     cov: CovOption = "classical",
     missing: MissingOption = None,
     min_obs: int = 1,
@@ -37,7 +41,11 @@ def fit(
         y: `[..., n]`, or `[..., n, k]` for several targets.
         intercept: Whether to fit one. It is never penalised.
         weights: Precision weights `[..., n]`. A row of weight 0 counts for nothing.
-        ridge: A scalar, `[..., 1]` or `[..., p]`. Leading axes of all four arrays broadcast.
+        ridge: A scalar, `[..., 1]` or `[..., p]`. Leading axes of all arrays broadcast.
+        lasso: Adds `Σ lassoⱼ·|coefⱼ|`. Shaped like `ridge`, or a dict by the features' names.
+        bounds: `(lower, upper)` for `coef`. Each is None, or given as `lasso` is.
+        constraints: `(A, b)` for `A·coef = b`, with A `[p]` or `[..., m, p]` and b a scalar or
+            `[..., m]`; or equations among the features' names, such as `"x0 + x1 = 1"`.
         cov: The covariance behind standard errors and tests: `"classical"`, `"HC0"` to `"HC3"`,
             `Cluster(groups)`, `HAC(lags)`, or None to keep nothing that only they need.
         missing: `"drop"` leaves out a row with a NaN, for that problem and target alone; `"flag"`
@@ -53,11 +61,13 @@ def fit(
         >>> fit([1, 2, 3, 4], [2, 4, 5, 9]).params
         array([-0.5,  2.2])
     """
+    sides = SideOptions(bounds, constraints, lasso)
     call = read_call(
         "fit",
         X,
         y,
         ridge=ridge,
+        sides=sides,
         cov=cov,
         intercept=intercept,
         weights=weights,
@@ -65,7 +75,7 @@ def fit(
         min_obs=min_obs,
         rcond=rcond,
     )
-    solved = execute(Regression(check_method(method), call.cov), call)
+    solved = execute(Regression(check_method(method, sides), call.cov), call)
     return Fit(solved, finish(solved, call, Labels.of(X, y)), rows_given(call.n, solved.status))
 
 

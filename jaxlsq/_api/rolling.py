@@ -22,6 +22,7 @@ from .._inputs.options import (
     check_summary,
 )
 from .._inputs.series import Series, Span, read_series
+from .._inputs.side_conditions import BoundsOption, ConstraintsOption, ForEach, SideOptions
 from .._kernels import trees
 from .._kernels.arrays import Array, is_symbolic, namespace
 from .._kernels.platforms import device_tuning
@@ -63,6 +64,9 @@ def fit_rolling(
     intercept: bool = True,
     weights: ArrayInput | None = None,
     ridge: ArrayInput = 0.0,
+    lasso: ForEach = 0.0,
+    bounds: BoundsOption = None,
+    constraints: ConstraintsOption = None,
     cov: CovOption = "classical",
     missing: MissingOption = None,
     min_obs: int | None = None,
@@ -85,7 +89,7 @@ def fit_rolling(
             or else the number of parameters.
         cov: As in `fit`. All but `"classical"` and None need NumPy arrays, and reread each window.
         method: As in `fit`. The same holds for all but `"auto"`, `"qr"` and `"pinv"`.
-        intercept, weights, ridge, missing, rcond: As in `fit`.
+        intercept, weights, ridge, lasso, bounds, constraints, missing, rcond: As in `fit`.
 
     Returns:
         A `Fit` with one problem for each row: `coef` is `[..., n, p]` or `[..., n, p, k]`.
@@ -95,11 +99,13 @@ def fit_rolling(
         array([[nan], [ 1.], [ 2.], [ 3.]])
     """
     by = {} if groups is None else key_columns(groups, X=X, y=y)
+    sides = SideOptions(bounds, constraints, lasso)
     call = read_call(
         "fit_rolling",
         X,
         y,
         ridge=ridge,
+        sides=sides,
         cov=cov,
         groups=by,
         intercept=intercept,
@@ -115,7 +121,7 @@ def fit_rolling(
         )
     problems, (tables, targets) = math.prod(call.layout.batch) * call.k, _designs(call)
     check_size("windows", tables * call.n, call, targets)
-    solver = check_method(method)
+    solver = check_method(method, sides)
     if call.layout.device:
         check_summary("in fit_rolling on JAX arrays", solver, call.cov)
     check_indexes(X=X, y=y, time=time)
@@ -149,7 +155,7 @@ def _designs(call: Call) -> tuple[int, int]:
         return problems, 1
     shapes = trees.map(lambda a: np.broadcast_to(np.int8(0), a.shape), call.data)
     source = dataclasses.replace(call, data=shapes).source()
-    tables = problems if source.rows.has_targets_apart else math.prod(source.design_batch)
+    tables = problems if source.has_targets_apart else math.prod(source.design_batch)
     return tables, problems // tables if call.n else 1
 
 

@@ -15,6 +15,7 @@ from .._inputs.call import cutoff_for, read_call
 from .._inputs.conversion import ArrayInput, as_array
 from .._inputs.labels import Labels
 from .._inputs.options import MissingOption
+from .._inputs.side_conditions import BoundsOption, ConstraintsOption, ForEach, SideOptions, aligned_sides, side_batches
 from .._kernels import sizes, trees
 from .._kernels.arrays import Array, is_jax, is_tracer, lift
 from .._methods.solve import METHODS, Method, without_blank_feature
@@ -119,23 +120,29 @@ class RowSummary:
         *,
         intercept: bool = True,
         ridge: ArrayInput = 0.0,
+        lasso: ForEach = 0.0,
+        bounds: BoundsOption = None,
+        constraints: ConstraintsOption = None,
         cov: Literal["classical"] | None = "classical",
         min_obs: int = 1,
         method: SummaryMethod = "auto",
         rcond: float | None = None,
     ) -> Fit:
         """The `Fit` of these rows. The options are those of `fit`, and cost no further pass."""
+        asked = SideOptions(bounds, constraints, lasso)
         solver, penalty = _check(intercept, ridge, cov, min_obs, method, rcond)
+        sides = trees.map(np.asarray, asked.read(self._features, self._labels.features))
         total = functools.reduce(_merge, (part for _, part in sorted(self._parts.items())))
-        *batch, k = total.nobs.shape
+        batches, k = {"X and y": total.nobs.shape[:-1]}, total.nobs.shape[-1]
         if penalty is not None:
-            batch = list(
-                common_batch(
-                    {"X and y": tuple(batch), "ridge": ridge_batch(penalty, self._features)}
-                )
-            )
-            penalty = lift(penalty.astype(DOUBLE), len(batch) + 1)[..., None, :]
+            batches["ridge"] = ridge_batch(penalty, self._features)
+        batch = common_batch(batches | side_batches(sides))
         axes, dtypes = len(batch) + 1, self._dtypes or {DOUBLE}
+
+        def aligned(array: Array, core: int) -> Array:
+            return np.expand_dims(lift(array, len(batch) + core), len(batch))
+
+        penalty = None if penalty is None else aligned(penalty.astype(DOUBLE), 1)
         total = trees.map(lambda a: a[(None,) * (axes - total.nobs.ndim)], total)
         # The rank can be no surer than the coarsest data.
         cutoff = max(cutoff_for(rcond, dtype) for dtype in dtypes)
@@ -143,6 +150,7 @@ class RowSummary:
             min_obs=np.array(min_obs, ndmin=axes),
             cutoff=np.array(cutoff, ndmin=axes),
             ridge=penalty if self._features else cast(Array, np.ones((1,) * (axes + 1))),
+            sides=aligned_sides(sides, self._features, DOUBLE, aligned),
             intercept=bool(intercept),
             keep=Keep.FIT if cov is None else Keep.COVARIANCE,
             weighted=self._weighted,
@@ -272,6 +280,9 @@ def fit_stream(
     *,
     intercept: bool = True,
     ridge: ArrayInput = 0.0,
+    lasso: ForEach = 0.0,
+    bounds: BoundsOption = None,
+    constraints: ConstraintsOption = None,
     cov: Literal["classical"] | None = "classical",
     missing: MissingOption = None,
     min_obs: int = 1,
@@ -286,8 +297,8 @@ def fit_stream(
             `RowSummary` objects. Chunks may differ in their number of rows only.
         progress: True for a progress bar, which needs the `progress` extra, or a function that
             wraps an iterable in one.
-        intercept, ridge, cov, missing, min_obs, method, rcond: As in `fit`, but for the choices
-            that would have to read the rows again.
+        intercept, ridge, lasso, bounds, constraints, cov, missing, min_obs, method, rcond: As in
+            `fit`, but for the choices that would have to read the rows again.
 
     Raises:
         ChunkError: If the iterable fails, or a chunk is malformed or would make every result
@@ -305,6 +316,8 @@ def fit_stream(
         for chunk in stream:
             part = chunk if isinstance(chunk, RowSummary) else _of_chunk(chunk, missing, by_qr)
             total, index = part if total is None else total + part, index + 1
+            if index == 1:  # Otherwise a mistake in these would show only once the stream is spent.
+                SideOptions(bounds, constraints, lasso).read(part._features, part._labels.features)
     except Exception as error:
         kept = (
             "" if total is None else f" This error's .summary holds the {total._rows} rows before."
@@ -314,7 +327,7 @@ def fit_stream(
     if total is None:
         raise ValueError("chunks is empty; if it is a generator, it may have been used up")
     return total.fit(
-        intercept=intercept, ridge=ridge, cov=cov, min_obs=min_obs, method=method, rcond=rcond
+        intercept=intercept, ridge=ridge, lasso=lasso, bounds=bounds, constraints=constraints, cov=cov, min_obs=min_obs, method=method, rcond=rcond
     )
 
 

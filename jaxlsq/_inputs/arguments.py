@@ -4,10 +4,13 @@ from typing import NamedTuple
 
 import numpy as np
 
+from .._kernels import trees
 from .._kernels.arrays import Array, broadcast, is_jax, is_symbolic
+from .._stages.sides import Sides
 from .conversion import ArrayInput, as_array, narrow, working_dtype
-from .frames import check_indexes, check_integers
+from .frames import check_indexes, check_integers, column_names
 from .named_axes import check_axes
+from .side_conditions import SideOptions, copied_for_jax, side_batches
 
 
 class Data(NamedTuple):
@@ -19,6 +22,7 @@ class Data(NamedTuple):
     ridge: Array | None = None
     penalties: Array | None = None  # [..., L]
     clusters: Array | None = None  # integer codes [..., n, ways]
+    sides: Sides | None = None
 
 
 class Layout(NamedTuple):
@@ -37,6 +41,7 @@ def read(
     ridge: ArrayInput | None = None,
     penalties: Array | None = None,
     *,
+    sides: SideOptions | None = None,
     beside_jax: bool = False,
 ) -> tuple[Data, Layout]:
     """Check a call's arrays. A 1-D `X` is one feature, and None is no feature.
@@ -57,10 +62,13 @@ def read(
     weights = None if weights is None else as_array("weights", weights)
     ridge = None if ridge is None else as_array("ridge", ridge)
     data = Data(X, y, weights, ridge, penalties)
+    if sides is not None and sides.are_given:
+        p = X.shape[-1] if X.ndim > 1 else 1
+        data = data._replace(sides=sides.read(p, column_names(as_given[0])))
     check_axes(*as_given, several_targets=y.ndim == max(X.ndim, 2))
     batch, several_targets = _check_shapes(data)
 
-    device = beside_jax or is_jax(*data)
+    device = beside_jax or is_jax(*trees.leaves(data))
     dtype = working_dtype((a for a in (X, y, weights) if a is not None), device)
     row_axes = {"X": -2 if X.ndim > 1 else -1, "y": -1 - several_targets}
     if device:
@@ -68,6 +76,7 @@ def read(
             k: a for k in ("X", "y", "weights", "ridge") if (a := getattr(data, k)) is not None
         }
         data = data._replace(**{k: narrow(k, a, dtype, row_axes.get(k)) for k, a in given.items()})
+        data = data._replace(sides=copied_for_jax(data.sides, np.finfo(dtype).dtype))
     else:
         for name, axis in row_axes.items():
             check_integers(name, getattr(data, name), axis)
@@ -75,7 +84,7 @@ def read(
 
 
 def _check_shapes(data: Data) -> tuple[tuple[int, ...], bool]:
-    X, y, weights, ridge, penalties, _ = data
+    X, y, weights, ridge, penalties, _, sides = data
     *leading, n, p = (X.shape[0], 1) if X.ndim == 1 else X.shape
     axes = len(leading) + 2
     if y.ndim not in (1, axes - 1, axes):
@@ -108,6 +117,8 @@ def _check_shapes(data: Data) -> tuple[tuple[int, ...], bool]:
         batches["ridge"] = ridge_batch(ridge, p)
     if penalties is not None:
         batches["penalties"] = penalties.shape[:-1]
+    if sides is not None:
+        batches |= side_batches(sides)
     return common_batch(batches), several_targets
 
 

@@ -17,6 +17,7 @@ from .._runners.threads import in_threads
 from .._sources.dense import Dense
 from .._sources.shards import Placement
 from .._stages.rows import Drop, Rows, may_hold_nan
+from .._stages.sides import CORE_AXES, Sides
 from .._stages.spec import DEFAULT_RCOND_IN_EPS, Keep, Spec
 from .._statistics.sandwich import Cluster, Kind
 from . import options
@@ -24,6 +25,7 @@ from .arguments import Data, Layout, read
 from .clusters import check_cov, cluster_codes
 from .conversion import ArrayInput
 from .keys import encode
+from .side_conditions import SideOptions, aligned_sides
 
 
 @trees.register
@@ -55,7 +57,7 @@ class Call:
 
     def source(self) -> Dense:
         """The problems. NumPy rows are views, in the dtype that they came in."""
-        (X, y, weights, ridge, penalties, clusters), layout = self.data, self.layout
+        (X, y, weights, ridge, penalties, clusters, sides), layout = self.data, self.layout
         xp, axes, dtype = namespace(X), len(layout.batch), layout.dtype
         real = np.finfo(dtype).dtype
 
@@ -72,6 +74,7 @@ class Call:
             cutoff=xp.array(self.cutoff, real, ndmin=axes),
             ridge=None if ridge is None else aligned(ridge.astype(real), 1),
             penalties=None if penalties is None else aligned(penalties.astype(real), 1),
+            sides=aligned_sides(sides, self.p, real, aligned),
             intercept=self.intercept,
             keep=self.keep,
             weighted=weights is not None,
@@ -80,13 +83,14 @@ class Call:
 
     def placement(self) -> Placement | None:
         """How the arrays are sharded, if that can be seen."""
-        X, y, weights, ridge, penalties, _ = self.data
+        X, y, weights, ridge, penalties, _, sides = self.data
         roles = [
             (X, ("rows", None) if X.ndim > 1 else ("rows",)),
             (y, ("rows", "targets") if self.layout.several_targets else ("rows",)),
             (weights, ("rows",)),
             (ridge, (None,)),
             (penalties, (None,)),
+            *zip(sides or Sides(), [(None,) * core for core in CORE_AXES], strict=True),
         ]
         return Placement.of(roles, len(self.layout.batch))
 
@@ -109,11 +113,13 @@ def read_call(
     cov: options.CovOption = "classical",
     ridge: ArrayInput | None = None,
     penalties: Array | None = None,
+    sides: SideOptions | None = None,
     beside_jax: bool = False,
     groups: Mapping[str, Any] | None = None,
 ) -> Call:
     """Check the arguments that every regression shares. `groups` are any `key_columns`."""
-    data, layout = read(X, y, weights, options.check_ridge(ridge), penalties, beside_jax=beside_jax)
+    ridge = options.check_ridge(ridge)
+    data, layout = read(X, y, weights, ridge, penalties, sides=sides, beside_jax=beside_jax)
     if layout.dtype.kind == "c":
         raise TypeError(f"{function} takes real data only; use lstsq for complex X or y")
     kind, bounds = check_cov(cov), tuple[int, ...]()

@@ -9,6 +9,7 @@ from .._methods.cg import ConjugateGradient
 from .._methods.gd import GradientDescent
 from .._methods.solve import METHODS, Method
 from .._statistics.sandwich import HAC, Cluster
+from .side_conditions import SideOptions
 
 type MethodOption = str | GradientDescent | ConjugateGradient
 type CovOption = str | HAC | Cluster | None
@@ -16,17 +17,24 @@ type MissingOption = Literal["drop", "flag"] | None
 
 # The methods that need only a summary of the rows.
 SUMMARY_METHODS = METHODS["auto"], METHODS["qr"], METHODS["pinv"]
+# Those that can end on the third rung, as side conditions need.
+EXACT_METHODS = *SUMMARY_METHODS, METHODS["precise"]
 
 
-def check_method(method: Any) -> Method:
-    if isinstance(method, GradientDescent | ConjugateGradient):
-        return method
-    if isinstance(method, str) and method in METHODS:
-        return METHODS[method]
-    raise ValueError(
-        f"method must be one of {', '.join(map(repr, METHODS))}, a GradientDescent or a "
-        f"ConjugateGradient; got {method!r}"
-    )
+def check_method(method: Any, sides: SideOptions | None = None) -> Method:
+    is_named = isinstance(method, str) and method in METHODS
+    if not (is_named or isinstance(method, GradientDescent | ConjugateGradient)):
+        raise ValueError(
+            f"method must be one of {', '.join(map(repr, METHODS))}, a GradientDescent or a "
+            f"ConjugateGradient; got {method!r}"
+        )
+    solver = METHODS[method] if is_named else method
+    if sides is not None and sides.are_given and solver not in EXACT_METHODS:
+        raise ValueError(
+            f"method={_name(solver)!r} cannot honour bounds, constraints or lasso; use 'auto', "
+            "'qr', 'pinv' or 'precise'"
+        )
+    return solver
 
 
 def check_summary(where: str, method: Method, cov: object = None) -> None:
@@ -36,9 +44,12 @@ def check_summary(where: str, method: Method, cov: object = None) -> None:
         name = "Cluster" if isinstance(cov, Cluster) else str(cov)
         raise ValueError(f"cov={name!r} {reason}; use 'classical' or None")
     if method not in SUMMARY_METHODS:
-        kinds = {GradientDescent: "gd", ConjugateGradient: "cg"}
-        name = kinds.get(type(method)) or next(k for k, known in METHODS.items() if known == method)
-        raise ValueError(f"method={name!r} {reason}; use 'auto', 'qr' or 'pinv'")
+        raise ValueError(f"method={_name(method)!r} {reason}; use 'auto', 'qr' or 'pinv'")
+
+
+def _name(method: Method) -> str:
+    kinds = {GradientDescent: "gd", ConjugateGradient: "cg"}
+    return kinds.get(type(method)) or next(k for k, known in METHODS.items() if known == method)
 
 
 def check_rcond(rcond: Any) -> float | None:

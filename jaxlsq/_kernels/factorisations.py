@@ -8,9 +8,9 @@ lazy import jax.numpy as jnp
 lazy from jax import lax
 
 from . import sizes
-from .arrays import Array, choose, finite, is_jax, namespace, nominal_size
+from .arrays import Array, choose, finite, is_jax, lift, namespace, nominal_size
 from .platforms import device_tuning
-from .products import diagonal, identity_like
+from .products import diagonal, identity_like, is_stored_across
 
 
 def inverse_cholesky(G: Array) -> Array:
@@ -20,6 +20,31 @@ def inverse_cholesky(G: Array) -> Array:
     if not is_jax(G):
         return _inverse_cholesky_numpy(G)
     return _inverse_cholesky_across(G) if is_across(G) else _inverse_cholesky(G)
+
+
+def inverse_cholesky_of_part(G: Array, kept: Array) -> Array:
+    """`inverse_cholesky` of the rows and columns that are `kept` `[..., p]`, with zeros elsewhere."""
+    if is_stored_across(kept):
+        return _part_across(np.asarray(G.T), np.asarray(kept.T)).T
+    xp, both = namespace(G, kept), kept[..., None] & kept[..., None, :]
+    if xp is np and kept.size == G.shape[-1] and G.size == both.size:
+        part, W = np.ix_(*[np.flatnonzero(kept)] * 2), np.zeros(both.shape[-2:], G.dtype)
+        W[part] = inverse_cholesky(G.reshape(W.shape)[part])
+        return W.reshape(both.shape)
+    identity = lift(xp.eye(G.shape[-1], dtype=G.dtype), both.ndim)
+    return xp.where(both, inverse_cholesky(xp.where(both, G, identity)), 0)
+
+
+def _part_across(G: np.ndarray, kept: np.ndarray) -> np.ndarray:
+    """`_inverse_cholesky_across` for NumPy, where a row that is not kept is zero."""
+    A = np.empty((len(kept), *kept.shape), G.dtype)
+    for i, row in enumerate(A):
+        row[:i], row[i:] = 0, G[i, i:]
+        row -= np.einsum("kb,kjb->jb", A[:i, i], A[:i]) if i else 0
+        scale = kept[i] / np.sqrt(row[i] * kept[i] + ~kept[i])
+        A[:i, i], row[i] = 0, 1
+        row *= scale
+    return A
 
 
 def is_across(G: Array) -> bool:

@@ -66,6 +66,26 @@ def vecmat(u: Array, A: Array) -> Array:
     return matmul(u[..., None, :], A)[..., 0, :]
 
 
+def is_stored_across(a: Array) -> bool:
+    """Whether NumPy holds the first axis last in memory, so that its loops run along the batch."""
+    return type(a) is np.ndarray and a.ndim > 1 and a.strides[0] == a.itemsize < a.strides[-1]
+
+
+def across_matvec(A: Array, v: Array) -> Array:
+    """`matvec`, which keeps a batch that `is_stored_across` that way."""
+    if not (is_stored_across(A) or is_stored_across(v)):
+        return matvec(A, v)
+    return (A[0] @ v.T).T if len(A) == 1 else np.einsum("...np,...p->...n", A, v, order="F")
+
+
+def across_vecmat(u: Array, A: Array) -> Array:
+    return vecmat(u, A) if is_jax(u, A) else across_matvec(A.mT, u)
+
+
+def across_dot(u: Array, v: Array) -> Array:
+    return np.einsum("...p,...p", u, v, order="F") if is_stored_across(u) else dot(u, v)
+
+
 def fused_vecmat(u: Array, A: Array) -> Array:
     """`vecmat`, in its fastest form, for code that is never differentiated."""
     if not is_jax(u, A) or is_shared(A, u):

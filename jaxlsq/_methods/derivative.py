@@ -38,12 +38,14 @@ from .._stages.rank import significant
 from .._stages.solved import Factor, Solved
 from .._stages.spec import Keep, Spec
 from .._stages.wide import Centred, row_system
+from .._status import Status
 from .bases import Table, cancels, rebased_sums
 from .batching import batched
 from .deferred import differentiable, implicit, vanishing
 from .design import Design, GramDesign, without_fills
 from .krylov import Iterate, Operator, conjugate_gradients, default_steps, unguarded_length
 from .ladder import Ladder
+from .on_face import Chart, OnFace
 from .targets import each_design_once
 
 # Above this condition number, κ²·eps is more than the thousand eps promised of the values.
@@ -51,8 +53,10 @@ CORRECTED_COND = 32
 
 # The fields of a `Solved`, its factor and its centre that have derivatives, by name.
 type Fields = dict[str, Array]
-# A design, the root of its inverse Gram matrix if there is one, and which problems have not failed.
-type System = tuple[Design, Array | None, Array]
+# What gives g and `G v`.
+type Equations = Design | OnFace
+# Those, the root of G⁻¹ if there is one, and which problems have not failed.
+type System = tuple[Equations, Array | None, Array]
 
 
 def with_derivatives(solved: Solved, source: Dense) -> Solved:
@@ -74,7 +78,7 @@ def with_factor_derivatives(solved: Solved, source: Dense) -> Solved:
         solved, source = data
         source = source.replace(rows=without_fills(source.rows))
         shared = Design.of(source, solved, _failed(solved), is_clean=False)
-        return _factor_models(solved.factor, shared, source.spec)
+        return _factor_models(solved.factor, shared, source.spec, None)
 
     found = _factor_fields(solved.factor, source.spec.keep)
     return _with_fields(solved, differentiable(found, model, (solved, source)))
@@ -120,11 +124,14 @@ def _from_rows(data: tuple[Solved, Dense]) -> Fields:
     shared = Design.of(source, solved, failed, is_clean=False)
     design, root = shared.for_targets(source.rows.Y), solved.factor.root
     has_square_root = root is not None and root.shape[-1] == source.features
-    if source.spec.ridge is not None and solved.factor.cond is not None and not has_square_root:
+    chart = _chart(solved, source.spec)
+    if chart is not None:
+        coef = _on_face(describe, chart, solved, solved.factor, source.spec)
+    elif source.spec.ridge is not None and solved.factor.cond is not None and not has_square_root:
         coef = wide_ridge_model(source, design, start, failed)
     else:
         coef = coef_model(describe, solved.factor, start, failed)
-    return _models(solved, source.spec, shared, design, coef)
+    return _models(solved, source.spec, shared, design, coef, chart)
 
 
 def _from_sums(data: tuple[Solved, Packed, Table, Spec]) -> Fields:
@@ -134,8 +141,12 @@ def _from_sums(data: tuple[Solved, Packed, Table, Spec]) -> Fields:
 
     def models(design: GramDesign, factor: Factor) -> Fields:
         design = varying_like(design)
-        coef = coef_model(lambda _: design, factor, start, failed)
-        return varying_like(_models(solved, spec, design.of_features(), design, coef), design)
+        if (chart := _chart(solved, spec)) is None:
+            coef = coef_model(lambda _: design, factor, start, failed)
+        else:
+            coef = _on_face(lambda _: design, chart, solved, factor, spec)
+        found = _models(solved, spec, design.of_features(), design, coef, chart)
+        return varying_like(found, design)
 
     @jax.checkpoint
     def rebased() -> Fields:
@@ -150,7 +161,26 @@ def _from_sums(data: tuple[Solved, Packed, Table, Spec]) -> Fields:
     return if_any(doubtful, rebased, as_summed)
 
 
-def _models(solved: Solved, spec: Spec, shared: Design, design: Design, coef: Array) -> Fields:
+def _chart(solved: Solved, spec: Spec) -> Chart | None:
+    return None if spec.sides is None else Chart.of(solved, spec.sides)
+
+
+def _on_face(
+    describe: Callable[[bool], Design], chart: Chart, solved: Solved, factor: Factor, spec: Spec
+) -> Array:
+    """`coef_model` under side conditions."""
+    assert factor.root is not None and spec.sides is not None
+    failed = _failed(solved)
+    # Under constraints the least norm of z is not that of β, so any optimum nearby has to serve.
+    is_least = (solved.status == Status.RANK_DEFICIENT.value) & (spec.sides.A is None)
+    rank = solved.coef.shape[-1] - is_least.astype(factor.rank.dtype)
+    factor = factor._replace(root=chart.loose_rows(factor.root), rank=rank)
+    start = chart.loose(choose(failed, 0, solved.coef))
+    z = coef_model(lambda is_clean: OnFace(describe(is_clean), chart), factor, start, failed)
+    return choose(failed, 0, chart.coef(z))
+
+
+def _models(solved: Solved, spec: Spec, shared: Design, design: Design, coef: Array, chart: Chart | None) -> Fields:
     """All the fields, from the model of `coef`. Those of a failed problem are constant."""
     sound = functools.partial(choose, _failed(solved), 0)
     if spec.keep is Keep.COEF:
@@ -173,10 +203,10 @@ def _models(solved: Solved, spec: Spec, shared: Design, design: Design, coef: Ar
     if design.shift is not None:
         height = design.mean(design.y - design.forward(coef))
         models |= {"y_mean": design.mean(design.y), "intercept": height - dot(design.shift, coef)}
-    return trees.map(sound, models) | _factor_models(solved.factor, shared, spec)
+    return trees.map(sound, models) | _factor_models(solved.factor, shared, spec, chart)
 
 
-def _factor_models(factor: Factor, shared: Design, spec: Spec) -> Fields:
+def _factor_models(factor: Factor, shared: Design, spec: Spec, chart: Chart | None) -> Fields:
     models = {}
     if factor.log_weights is not None:
         models["log_weights"] = shared.log_weights()
@@ -184,7 +214,7 @@ def _factor_models(factor: Factor, shared: Design, spec: Spec) -> Fields:
         models["offset"] = shared.column_means()
         models["sqrt_weight"] = jnp.sqrt(nonzero(shared.total_weight()))
     if factor.root is not None and spec.keep is Keep.COVARIANCE:
-        root = finite(factor.root)
+        root = finite(factor.root) if chart is None else chart.root(finite(factor.root))
         if spec.ridge is not None and root.shape[-1] < root.shape[-2]:
             root = _following_rows(root, shared, spec)
         change = variation(shared.whitened_gram(root))
@@ -221,14 +251,14 @@ def _following_rows(root: Array, design: Design, spec: Spec) -> Array:
 
 
 def coef_model(
-    describe: Callable[[bool], Design], factor: Factor, coef: Array, failed: Array
+    describe: Callable[[bool], Equations], factor: Factor, coef: Array, failed: Array
 ) -> Array:
     """The coefficients as a function of the data, equal to `coef` at the data that were solved.
 
     Each branch calls `describe(is_clean)` itself, so that the cleaned copy of X is never stored.
     """
 
-    def moving(design: Design, steps: int) -> Array:
+    def moving(design: Equations, steps: int) -> Array:
         return implicit(coef, functools.partial(_newton, steps), (design, root, ~failed))
 
     def plain() -> Array:
@@ -259,14 +289,17 @@ def _newton(steps: int, moved: System, given: System, coef: Array) -> Array:
     return coef
 
 
-def _inverse(design: Design, root: Array | None, keep: Array) -> Callable[[Array], Array]:
+def _inverse(design: Equations, root: Array | None, keep: Array) -> Callable[[Array], Array]:
     """`G⁻¹`, or the pseudo-inverse, for the problems to `keep`; zero for the others."""
 
     def by_root(v: Array) -> Array:
         assert root is not None
         return matvec(finite(root), vecmat(v, finite(root)))
 
-    apply = _iterative_inverse(constant(design)) if root is None else by_root
+    apply: Callable[[Array], Array] = by_root
+    if root is None:
+        assert isinstance(design, Design)
+        apply = _iterative_inverse(constant(design))
     return lambda v: only(keep[..., None], apply(only(keep[..., None], v, 0)), 0)
 
 
@@ -327,7 +360,7 @@ def _by_qr(source: Dense) -> Solved:
 
 
 def _to_least_norm(
-    design: Design, inverse: Callable[[Array], Array], coef: Array, deficient: Array
+    design: Equations, inverse: Callable[[Array], Array], coef: Array, deficient: Array
 ) -> Array:
     """The d in `d − G v = −coef, G d = 0`, which is zero at the data that were solved."""
     fixed = lax.stop_gradient(design)

@@ -4,6 +4,9 @@
 2. One Newton step from the true residuals, with the same factor.
 3. QR, the SVD of its triangle where the rank is in doubt, and refinement in doubled precision.
 
+Under side conditions, each rung also searches for the coefficients to hold: by block pivoting on the
+first two, and by a descent on the third.
+
 It is written once, for every source and both runners. Each named method is a way to climb it.
 """
 
@@ -20,7 +23,7 @@ from .._kernels.gram import Moments
 from .._kernels.products import diagonal
 from .._runners.runner import Runner, Work
 from .._sources.dense import Dense
-from .._stages import error, newton, normal, qr, refinement, wide
+from .._stages import descent, error, newton, normal, pivoting, qr, refinement, wide
 from .._stages.error import Bounds, Goal, Need, Summing
 from .._stages.narrowing import Narrowed
 from .._stages.rows import Origin
@@ -100,6 +103,8 @@ class Ladder:
 
     def _skips_to_third(self, source: Dense) -> bool:
         is_singular = source.rows_in_all < source.features and source.spec.ridge is None
+        if source.spec.sides is not None and (is_singular or source.is_wide):
+            return True  # The n × n form has no faces.
         return self.goal is None or (
             self.goal is Goal.PROMISE and is_singular and not source.is_wide
         )
@@ -120,6 +125,7 @@ class Ladder:
             return solved, run.read(needs) >= (Need.RSS if has_second else Need.STEP)
         # A compiled call would spend a fifth of its time on handing out a small factor.
         is_cheap = has_second and run.compiles and source.features <= sizes.FUSED_COLUMNS
+        is_cheap = is_cheap and source.spec.sides is None
         hands_on = has_second and (keep is Keep.COVARIANCE or not is_cheap)
         solved, needs, bounds = run.call(_first_rung, goal=self.goal, keep=keep, hands_on=hands_on)
         needs = run.read(needs)
@@ -145,16 +151,20 @@ def _first_rung(
     source: HasMoments, *, goal: Goal | None, keep: Keep, hands_on: bool
 ) -> tuple[Solved, Array, Bounds | None]:
     """The answer, its `Need`, and if it `hands_on` all that the second needs."""
-    solved, bounds, needs = judged(source, *source.moments(), goal=goal)
+    keep_root = keep is Keep.COVARIANCE or not source.spec.has_edges
+    solved, bounds, needs = judged(source, *source.moments(), goal=goal, keep_root=keep_root)
     return (solved, needs, bounds) if hands_on else (solved.trimmed(keep), needs, None)
 
 
 def judged(
-    source: HasMoments, sums: Moments, origin: Origin | None, *, goal: Goal | None
+    source: HasMoments, sums: Moments, origin: Origin | None, *, goal: Goal | None, keep_root: bool = True
 ) -> tuple[Solved, Bounds, Array]:
     """The solution, its bounds, and `[..., k]` its `Need`."""
-    spec = source.spec
-    xp, (solved, bounds) = namespace(sums.yy), normal.solve_moments(sums, origin, spec)
+    xp, spec = namespace(sums.yy), source.spec
+    if spec.sides is None:
+        solved, bounds = normal.solve_moments(sums, origin, spec)
+    else:
+        solved, bounds = pivoting.solve_moments(sums, origin, spec, keep_root=keep_root)
     if goal is None:
         needs = xp.full(solved.status.shape, Need.QR)
     else:
@@ -162,13 +172,13 @@ def judged(
     assert sums.nobs is not None
     too_few = spec.too_few(sums.nobs)[..., None]
     if sums.invalid is not None:
-        invalid = sums.invalid | spec.bad_ridge()[..., None]
+        invalid = sums.invalid | spec.is_invalid()[..., None]
         status = status_where((too_few, Status.TOO_FEW_ROWS), (invalid, Status.INVALID_DATA))
     elif xp is np and not np.count_nonzero(too_few):
         return solved, bounds, needs
     else:  # Bad data spoil the sums. So does overflow, and the third rung tells the two apart.
         squares = blocks.add(diagonal(block).sum(-1) for (i, j), block in sums.xx.items() if i == j)
-        valid = xp.isfinite(squares[..., None] + sums.yy) & ~spec.bad_ridge()[..., None]
+        valid = xp.isfinite(squares[..., None] + sums.yy) & ~spec.is_invalid()[..., None]
         status = status_where((too_few & valid, Status.TOO_FEW_ROWS))
     return solved.with_status(status), bounds, only(status == 0, needs, Need.NOTHING)
 
@@ -184,7 +194,9 @@ def _second_rung(
 ) -> tuple[Solved, Array]:
     xp, spec, stepping = namespace(needs), source.spec, needs == Need.STEP
     solved, bounds = first or normal.solve_moments(*source.moments(), spec)
-    stepped = newton.take_step(solved, source.gradient(solved), spec.ridge, bounds.total)
+    search = functools.partial(pivoting.step, bounds=bounds, spec=spec)
+    move = search if spec.has_edges else newton.along_root
+    stepped = newton.take_step(solved, source.gradient(solved), spec.ridge, bounds.total, move)
     if goal is Goal.HALF_DIGITS:  # A residual from the moments has lost the other half.
         solved, is_left = solved.with_residual(stepped.residual, bounds.total), needs == Need.QR
     else:
@@ -192,12 +204,14 @@ def _second_rung(
         is_left = (needs == Need.QR) | (
             stepping & ~error.judge_step(stepped, bounds, spec, source.summing)
         )
+        if spec.has_edges:  # The search may have failed.
+            is_left = is_left | ((needs != Need.NOTHING) & xp.isnan(stepped.residual))
     return solved.trimmed(keep), xp.where(is_left, Need.QR, Need.NOTHING)
 
 
 def _third_rung(source: HasTriangle, *, ladder: Ladder, keep: Keep) -> Solved:
     spec = source.spec
-    is_promised = ladder.goal is Goal.PROMISE and spec.ridge is not None
+    is_promised = ladder.goal is Goal.PROMISE and spec.ridge is not None and spec.sides is None
     if is_promised and isinstance(source, Dense) and source.is_wide:
         scaling = source.survey()
         narrow = Narrowed.of(source.rows, scaling, spec)
@@ -205,11 +219,16 @@ def _third_rung(source: HasTriangle, *, ladder: Ladder, keep: Keep) -> Solved:
         solved = scaling.unscale(narrow.widen(solved, scaling))
         return wide.with_narrow_root(solved, source.rows, spec).trimmed(keep)
     T, scaling = source.triangle()
-    solved, total = qr.solve_triangle(T, scaling, spec, always_svd=ladder.always_svd)
+    solve = qr.solve_triangle if spec.sides is None else descent.solve_triangle
+    solved, total = solve(T, scaling, spec, always_svd=ladder.always_svd)
     if ladder.slack is not None and isinstance(source, Refinable):
         gradient_at = functools.partial(source.exact_gradient, scaling)
-        solved = refinement.refine(gradient_at, solved, total, scaling, spec, ladder.slack)
-    return scaling.unscale(solved).trimmed(keep)
+        sides = None if spec.sides is None else descent.scaled_sides(spec, scaling)
+        solved = refinement.refine(gradient_at, solved, total, scaling, spec, ladder.slack, sides)
+    solved = scaling.unscale(solved)
+    if spec.sides is not None:  # A bound may have underflowed in the scaled units.
+        solved = solved._replace(coef=spec.sides.for_targets().clip(solved.coef))
+    return solved.trimmed(keep)
 
 
 def _give_up(run: Runner, solved: Solved, flags: Array) -> Solved:

@@ -39,7 +39,7 @@ def solve_scattered(given: Rows, options: Spec, codes: Array, count: int, method
         summed = Table(rows, add_up, Sharing.of_groups(codes, count))
         return solve_sums(summed, spec, None, spans, method)
 
-    if table.Y.shape[1] == 0 or table.has_targets_apart:
+    if table.Y.shape[1] == 0 or Dense(table, spec).has_targets_apart:
         solved = lax.map(of_targets, table.Y.T[..., None])
         solved = trees.map(lambda a: a[:, :, 0].swapaxes(0, 1), solved)
     else:

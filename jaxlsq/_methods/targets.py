@@ -23,7 +23,7 @@ def each_design_once[T](solve: Callable[[Dense], T], source: Dense) -> T:
     """
     batch, designs, k = source.batch, source.design_batch, source.targets
     axes = len(batch)
-    if source.rows.has_targets_apart:
+    if source.has_targets_apart:
         return without_targets(each_design_once(solve, source.targets_apart()), axes + 1)
     if designs == batch:
         return solve(source)

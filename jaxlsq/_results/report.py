@@ -14,7 +14,7 @@ from .._kernels.arrays import Array
 from .._stages.solved import Solved
 from .._statistics import inference
 from .._status import Status
-from .about import About, param_names, target_names
+from .about import About, feature_names, param_names, target_names
 from .hypothesis import f_test
 from .warning import advice
 
@@ -72,6 +72,7 @@ def make_report(solved: Solved, about: About, rows_given: Array | None, level: f
     """The report of one fit, or of the spread across a batch. The arrays are NumPy's."""
     with np.errstate(all="ignore"):
         notes = [*_on_rows(solved, about, rows_given), *_on_covariance(solved, about)]
+        notes += _on_sides(solved, about)
         if solved.status.ndim:
             return _of_batch(solved, about, notes, level)
         return _of_one(solved, about, notes, level)
@@ -80,6 +81,8 @@ def make_report(solved: Solved, about: About, rows_given: Array | None, level: f
 def _heading(solved: Solved, about: About) -> str:
     if _is_robust(solved):
         method = "Robust regression"
+    elif _has_lasso(solved):
+        method = "Elastic net" if _is_penalised(solved) else "Lasso"
     elif _is_penalised(solved):
         method = "Ridge regression"
     else:
@@ -111,6 +114,7 @@ def _of_one(solved: Solved, about: About, notes: list[str], level: float) -> Rep
     if (status := Status(int(np.asarray(solved.status)))) > Status.RANK_DEFICIENT:
         options = ["weights", "missing", "min_obs"]
         options += [] if _is_robust(solved) else ["ridge", "method", "rcond"]
+        options += [] if solved.face is None else ["lasso", "bounds"]
         cures = advice(solved.has_intercept, solved.trace, options)
         notes.insert(0, f"The status is {status.name}: {cures[status]}.")
     title = f"{_heading(solved, about)}, {_count(solved.factor.nobs, 'row')}"
@@ -196,18 +200,40 @@ def _on_covariance(solved: Solved, about: About) -> Iterator[str]:
         )
     if solved.effective is not None:
         yield "Weights decay, so degrees of freedom count the effective number of rows."
-    if _is_penalised(solved):
+    if _is_penalised(solved) or _has_lasso(solved):
         yield "The penalty biases the estimates, so there are no tests or intervals."
+
+
+def _on_sides(solved: Solved, about: About) -> Iterator[str]:
+    if solved.face is None:
+        return
+    held = inference.active(solved)
+    if held.any():
+        names = np.array(feature_names(solved, about))[held.reshape(-1, held.shape[-1]).any(0)]
+        edge = "at 0 by the lasso, or at a bound" if _has_lasso(solved) else "at a bound"
+        where = f" in {_count(held.any(-1).sum(), 'fit')}" if solved.status.ndim else ""
+        yield (
+            f"Held {edge}{where}: {listing(names.tolist())}. A held coefficient has no standard "
+            "error, and those of the others take it as known."
+        )
+    # Where the data determine the rest, each direction that a free coefficient lacks is a constraint.
+    lacking = (~held).sum(-1) - solved.factor.rank
+    if most := np.max(lacking, initial=0, where=solved.status == Status.OK):
+        yield (
+            f"The free coefficients obey {'up to ' * bool(solved.status.ndim)}"
+            f"{_count(most, 'constraint')}, which the standard errors and degrees of freedom "
+            "allow for."
+        )
 
 
 def _on_one(solved: Solved, about: About) -> Iterator[str]:
     if solved.status == Status.RANK_DEFICIENT:
         rank, size = inference.rank(solved), len(param_names(solved, about))
         cause = "There are too few rows" if solved.factor.nobs <= rank else "Columns are collinear"
+        choice = "the smallest values that fit" if solved.face is None else "one of the optima"
         yield (
             f"{cause} (rank {rank} of {size}): the data do not determine "
-            f"{_undetermined(solved, about)}. For those, params holds the smallest values "
-            "that fit."
+            f"{_undetermined(solved, about)}. For those, params holds {choice}."
         )
     if inference.df_resid(solved) == 0:
         yield "No residual degrees of freedom are left, so there are no standard errors."
@@ -223,6 +249,10 @@ def _is_robust(solved: Solved) -> bool:
 
 def _is_penalised(solved: Solved) -> bool:
     return solved.ridge is not None and bool((solved.ridge > 0).any())
+
+
+def _has_lasso(solved: Solved) -> bool:
+    return solved.face is not None and bool(solved.face.has_lasso.any())
 
 
 def _undetermined(solved: Solved, about: About) -> str:

@@ -33,6 +33,11 @@ class Solution:
         return stored_by_target(self.solved.coef, self.about.several_targets)
 
     @property
+    def active(self) -> NumpyOrJax:
+        """Shaped like `coef`: whether each is held at a bound, or at 0 by the lasso."""
+        return evaluate(inference.active, self.solved, self.about.several_targets)
+
+    @property
     def status(self) -> NumpyOrJax:
         """A `Status` code for each problem: `[...]`, or `[..., k]` for several targets."""
         return stored(self.solved.status)

@@ -14,7 +14,7 @@ from .._status import Status
 
 PACKAGE = Path(__file__).parent.parent
 # The options of `fit` that a function takes as `**options`.
-PASSED_ON = "ridge", "missing", "min_obs", "method", "rcond"
+PASSED_ON = "ridge", "lasso", "bounds", "missing", "min_obs", "method", "rcond"
 
 
 class FitWarning(RuntimeWarning):
@@ -31,14 +31,20 @@ def advice(intercept: bool, trace: Trace | None, options: Collection[str]) -> di
         return text if option in options else ""
 
     unconverged = "raise max_steps or tol" + given("method", ", or use method='auto'")
+    if trace is None and "bounds" in options:
+        unconverged = "rounding kept the search for the optimum from ending; rescale the columns"
     if trace is not None and trace.diverged.any():
         unconverged = "the loss grew because the step is too large; reduce step"
     ones = given("intercept", " (if X has a column of ones, pass intercept=False)") * intercept
     return {
+        Status.INFEASIBLE: (
+            "the results are NaN; the bounds or constraints contradict one another"
+        ),
         Status.INVALID_DATA: (
             "the results are NaN; look for infinity"
             + given("weights", ", a negative weight")
             + given("ridge", ", a negative ridge")
+            + given("lasso", " or lasso,")
             + " or NaN"
             + given("missing", " that was not dropped (missing='drop' drops it)")
         ),

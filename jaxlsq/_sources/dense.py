@@ -50,7 +50,8 @@ class Dense:
         """The leading axes along which problems differ in more than Y, as targets cannot."""
         clusters = self.rows.clusters
         labelled = () if clusters is None else (clusters.shape[:-2],)
-        return broadcast(self.rows.design_batch, self.spec.batch, *labelled)
+        own = self.rows.batch if self.spec.has_edges else self.rows.design_batch
+        return broadcast(own, self.spec.batch, *labelled)
 
     @functools.cached_property
     def batch(self) -> tuple[int, ...]:
@@ -67,6 +68,11 @@ class Dense:
     @property
     def targets(self) -> int:
         return self.rows.Y.shape[-1]
+
+    @property
+    def has_targets_apart(self) -> bool:
+        """Whether each of several targets needs a factor of its own: for its rows, or its face."""
+        return self.rows.has_targets_apart or (self.spec.has_edges and self.targets > 1)
 
     @property
     def is_wide(self) -> bool:
@@ -201,13 +207,22 @@ class Dense:
         """The size of one problem's data, with what a step keeps beside them."""
         (n, p), k = self.rows.X.shape[-2:], self.targets
         if work is None or not work.sums_only:
-            return n * (p + k + (work.columns if work else 0)) * self.rows.dtype.itemsize
-        numbers = n * ((1 if self._is_tabulated else p) + k) + self._workspace
-        return numbers * self.rows.dtype.itemsize
+            numbers = n * (p + k + (work.columns if work else 0))
+            return (numbers + self._workspace * self.spec.has_edges) * self.rows.dtype.itemsize
+        columns = 1 if self._is_tabulated else 0 if self._has_one_design else p
+        return (n * (columns + k) + self._workspace) * self.rows.dtype.itemsize
+
+    @property
+    def _has_one_design(self) -> bool:
+        """Whether problems differ in their faces, and all the same have one Gram matrix to sum."""
+        return self.spec.has_edges and math.prod(self.rows.design_batch) == 1
 
     @property
     def _workspace(self) -> int:
         side = self.rows_in_all if self.is_wide else self.features
+        if self.spec.has_edges:
+            side = min(self.rows_in_all, self.features)
+            return sizes.WORKSPACE_MATRICES * (side + 1) * (self.features + 1)
         return sizes.WORKSPACE_MATRICES * (side + 1) * (side + self.targets)
 
     def tile_size(self, work: Work) -> int:
@@ -238,6 +253,8 @@ class Dense:
 
     def saving(self) -> float:
         """NumPy rows that are one tall problem, or have many columns, are left to BLAS."""
+        if self.spec.sides is not None:
+            return 0
         count, each = math.prod(self.batch), self.problem_bytes()
         is_tall = count == 1 or 2 * each > sizes.CPU.tile_bytes
         has_many_targets = self.targets >= max(self.rows_in_all, sizes.UNROLLED_BATCH)

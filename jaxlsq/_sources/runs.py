@@ -40,7 +40,7 @@ class Runs(NamedTuple):
         return self.table.X.shape[-1]
 
     def saving(self) -> float:
-        if self.table.X.shape[-1] > sizes.COMPILED_COLUMNS:
+        if self.table.X.shape[-1] > sizes.COMPILED_COLUMNS or self.spec.sides is not None:
             return 0
         return int((self.stop - self.start).sum()) * self.table.row_bytes * sizes.GATHER_WEIGHT
 

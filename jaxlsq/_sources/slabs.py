@@ -154,7 +154,7 @@ def _room(source: Dense) -> int:
 
 def shared_axes(source: Dense) -> list[int]:
     """The axes of the batch, and after them that of the targets, along which a design is shared."""
-    has_several = source.targets > 1 and not source.rows.has_targets_apart
+    has_several = source.targets > 1 and not source.has_targets_apart
     return shared_batch_axes(source) + [len(source.batch)] * has_several
 
 

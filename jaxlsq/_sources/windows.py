@@ -149,6 +149,8 @@ class Windows:
         return self.table.X.shape[-1]
 
     def saving(self) -> float:
+        if self.spec.sides is not None:
+            return 0
         each = Packing.of(self.table).count * self.table.dtype.itemsize
         return len(self.start) * each * sizes.WINDOW_WEIGHT
 

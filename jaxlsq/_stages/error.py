@@ -106,6 +106,7 @@ class Bounds(NamedTuple):
     intercept_spread: Array | None  # how far the intercept moves for a unit change in y
     intercept_terms: Array | None  # the size of the terms whose difference is the intercept
     total: Array  # the length of y, centred if there is an intercept
+    gram: Array | None = None  # [..., p, p]: G itself, for a second rung that may change the face
 
 
 def in_range(squares: Array, largest: Array | None = None) -> Array:
@@ -214,8 +215,9 @@ def judge_step(solved: Solved, bounds: Bounds, spec: Spec, summing: Summing) -> 
     negligible = xp.where(benign, tolerance * residual / xp.sqrt(rows), 0)
 
     assert factor.root is not None
-    signals = abs(solved.coef) / xp.sqrt(dot(factor.root, factor.root))
-    known = is_known(signals, noise[..., None], erasable[..., None]).all(-1)
+    variance = dot(factor.root, factor.root)
+    known = is_known(abs(solved.coef) / xp.sqrt(variance), noise[..., None], erasable[..., None])
+    known = (known if solved.face is None else known | (variance == 0)).all(-1)
     done = done & (known | (noise <= negligible))
     if spec.intercept:
         signal, extra = _intercept_signal(solved, bounds)

@@ -1,5 +1,6 @@
 """The second rung: one Newton step from the true residuals, with the first rung's factor."""
 
+from collections.abc import Callable
 from typing import NamedTuple
 
 from .._kernels.arrays import Array, namespace
@@ -42,16 +43,34 @@ def gradient(rows: Rows, line: Line) -> Gradient:
     return Gradient(fused_vecmat(weighted, X), *sums([weighted, weighted * r]))
 
 
-def take_step(solved: Solved, found: Gradient, ridge: Array | None, total: Array) -> Solved:
-    """The step that the gradient calls for. `total` is the centred length of y."""
-    xp, root, centre = namespace(found.x), solved.factor.root, solved.factor.centre
+class Step(NamedTuple):
+    solved: Solved  # with the new coefficients
+    change: Array  # [..., k, p]
+    gain: Array  # [..., k]: how far it lowers the sum of squares and the ridge
+
+
+def along_root(solved: Solved, g: Array) -> Step:
+    """The step that makes the gradient g zero, in the directions of the factor."""
+    root = solved.factor.root
     assert root is not None
+    whitened = vecmat(g, root)
+    change = matvec(root, whitened)
+    return Step(solved._replace(coef=solved.coef + change), change, dot(whitened, whitened))
+
+
+def take_step(
+    solved: Solved,
+    found: Gradient,
+    ridge: Array | None,
+    total: Array,
+    move: Callable[[Solved, Array], Step],
+) -> Solved:
+    """The step that `move` finds from the gradient. `total` is the centred length of y."""
+    xp, centre = namespace(found.x), solved.factor.centre
     g = found.x if ridge is None else found.x - ridge[..., None, :] * solved.coef
     if centre is not None:
         g = g - centre.offset * found.balance[..., None]
-    whitened = vecmat(g, root)
-    change, gain = matvec(root, whitened), dot(whitened, whitened)
-    stepped = solved._replace(coef=solved.coef + change)
+    stepped, change, gain = move(solved, g)
     if centre is not None and solved.y_mean is not None:
         rise = found.balance / centre.sqrt_weight
         gain, y_mean = gain + rise * rise, solved.y_mean + rise / centre.sqrt_weight

@@ -51,13 +51,15 @@ def surely_full_rank(trace: Array, p: int, cutoff: Array) -> Array:
     return trace * (MARGIN * p * cutoff * cutoff) < 1
 
 
-def condition(trace: Array, peak: Array, p: int) -> Array:
-    """Estimate κ of unit columns, within √p, from the diagonal of their inverse Gram matrix."""
+def condition(trace: Array, peak: Array, p: int | Array) -> Array:
+    """Estimate κ of p unit columns, within √p, from the diagonal of their inverse Gram matrix."""
     # κ + 1/κ ≤ ‖R‖_F ‖R⁻¹‖_F − (p − 2), and κ² is at least the diagonal's largest entry.
     xp = namespace(trace)
     half = xp.maximum(xp.sqrt(p * trace) - (p - 2), 2) / 2
     upper = half + xp.sqrt(half * half - 1)
-    return upper if p <= 2 else xp.sqrt(upper * xp.sqrt(peak))
+    if isinstance(p, int):
+        return upper if p <= 2 else xp.sqrt(upper * xp.sqrt(peak))
+    return xp.maximum(xp.where(p <= 2, upper, xp.sqrt(upper * xp.sqrt(peak))), 1)
 
 
 def invert(

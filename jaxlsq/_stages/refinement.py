@@ -5,7 +5,8 @@ from typing import NamedTuple
 
 import numpy as np
 
-from .._kernels.arrays import Array, namespace, nonzero
+from .._kernels import trees
+from .._kernels.arrays import Array, choose, namespace, nonzero
 from .._kernels.doubled import Doubled
 from .._kernels.loops import while_loop
 from .._kernels.platforms import float64_enabled, has_float64
@@ -14,6 +15,7 @@ from .._status import Status
 from .newton import Line, gradient, rss_after_step
 from .rows import Rows
 from .scaling import Scaling
+from .sides import Sides
 from .solved import Solved
 from .spec import Spec
 
@@ -71,12 +73,14 @@ def refine(
     scaling: Scaling,
     spec: Spec,
     slack: float,
+    sides: Sides | None,
 ) -> Solved:
     """Iterate `coef += G⁺ Xᵀ W r` until each parameter is within `slack` eps.
 
     G⁺ comes from the QR factor, and all else is in doubled precision. The factor is exact for a
     matrix within eps of X, so the error in the fitted values shrinks by κ·eps a step, not κ²·eps.
-    Holding `coef` doubled keeps its rounding from feeding that error.
+    Holding `coef` doubled keeps its rounding from feeding that error. Under the scaled `sides` it
+    stays on its face, or else as it was.
     """
     xp, factor, eps = namespace(solved.coef), solved.factor, spec.eps
     root, centre, ridge = factor.root, factor.centre, scaling.penalty(spec)
@@ -91,10 +95,16 @@ def refine(
         leverage = vecmat(mean, root)
         intercept_spread = xp.sqrt(dot(leverage, leverage)) + 1 / sqrt_weight
 
+    slope = None
+    if sides is not None and solved.face is not None and sides.lasso is not None:
+        slope = sides.for_targets().less_slope(0 * solved.coef, solved.face.signs)
+
     def step(state: _State) -> _State:
         g, balance, squares = gradient_at(state.coef, state.intercept)
         if ridge is not None:
             g = g.plus(state.coef.times(-ridge[..., None, :]))
+        if slope is not None:
+            g = g.plus(Doubled.of(slope))
         rise: Array | float = 0.0
         if centre is not None:
             for part in (centre.shift, centre.offset):
@@ -115,6 +125,7 @@ def refine(
             settled = settled & (left * intercept_spread <= slack * eps * abs(intercept.hi))
         # A coefficient that is exactly zero has no relative error to meet.
         settled = settled | (left <= eps**2 * total)
+        gain = gain if slope is None else gain - 2 * dot(slope, change)
         rss = rss_after_step(squares.rounded(), gain, state.coef.hi, change, ridge)
         rss = xp.where(take, rss, state.rss)
         return _State(state.steps + 1, coef, intercept, rss, moved, take & ~settled)
@@ -130,4 +141,11 @@ def refine(
     )
     end = while_loop(lambda state: (state.steps < MAX_STEPS) & state.active.any(), step, start)
     refined = solved._replace(coef=end.coef.hi, intercept=end.intercept.hi if centre else None)
-    return refined.with_residual(xp.sqrt(end.rss), total)
+    refined = refined.with_residual(xp.sqrt(end.rss), total)
+    if sides is None or solved.face is None or not sides.has_edges:
+        return refined
+    low, high = sides.for_targets().segment(solved.face.signs)
+    stays = (((refined.coef > low) & (refined.coef < high)) | (refined.coef == solved.coef)).all(-1)
+    names = "coef", "intercept", "residual", "rss", "unexplained"
+    new, old = ({name: getattr(s, name) for name in names} for s in (refined, solved))
+    return solved._replace(**trees.map(lambda a, b: choose(stays, a, b), new, old))

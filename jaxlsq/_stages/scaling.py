@@ -79,7 +79,9 @@ class Scaling(NamedTuple):
         xp, x_size = namespace(w), size.x
         if spec.ridge is not None:
             penalty_row = times_power_of_two(finite(xp.sqrt(spec.ridge)), -w[..., None])
-            x_size, invalid = xp.maximum(x_size, penalty_row), invalid | spec.bad_ridge()[..., None]
+            x_size = xp.maximum(x_size, penalty_row)
+        if spec.ridge is not None or spec.sides is not None:
+            invalid = invalid | spec.is_invalid()[..., None]
         status = status_where(
             (spec.too_few(nobs)[..., None], Status.TOO_FEW_ROWS), (invalid, Status.INVALID_DATA)
         )

@@ -83,6 +83,13 @@ class Effective(NamedTuple):
     weight: Array  # [...]: each of this weight
 
 
+class Face(NamedTuple):
+    """Where an answer lies among its side conditions. Its factor is that of the free directions."""
+
+    signs: Array  # [..., p]: 0 for a coefficient held on an edge, or else the lasso's sign for it
+    has_lasso: Array  # [...]
+
+
 class Solved(NamedTuple):
     """The answers to a batch of problems. A failed problem's numbers are NaN.
 
@@ -101,6 +108,7 @@ class Solved(NamedTuple):
     rss: Array  # its square
     unexplained: Array  # rss over the total sum of squares, 1 − R²; NaN if that is zero
     trace: Trace | None = None
+    face: Face | None = None  # None without side conditions
     # The rest are added once the problems are solved.
     ridge: Array | None = None  # [..., p] or [..., 1]
     spread: Spread | None = None  # None for the classical covariance

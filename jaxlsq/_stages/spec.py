@@ -9,6 +9,7 @@ import numpy as np
 from .._kernels import trees
 from .._kernels.arrays import Array, broadcast
 from .._kernels.trees import static
+from .sides import Sides
 
 # Rounding noise in a tree QR of unit columns stays under 5 eps for any number of rows.
 DEFAULT_RCOND_IN_EPS = 32
@@ -35,6 +36,7 @@ class Spec:
     cutoff: Array  # [...]: singular values at or under this fraction of the largest count as zero
     ridge: Array | None = None  # [..., p] or [..., 1]
     penalties: Array | None = None  # [..., L]: the candidates for the ridge, on a path
+    sides: Sides | None = None  # bounds, constraints and the lasso
     intercept: bool = static(False)
     keep: Keep = static(Keep.COEF)  # noqa: RUF009
     weighted: bool = static(False)  # by the user, and not just to mark rows that pad a tile
@@ -45,7 +47,12 @@ class Spec:
     @property
     def batch(self) -> tuple[int, ...]:
         shapes = [a.shape[:-1] for a in (self.ridge, self.penalties) if a is not None]
-        return broadcast(self.min_obs.shape, *shapes)
+        sides = () if self.sides is None else (self.sides.batch,)
+        return broadcast(self.min_obs.shape, *shapes, *sides)
+
+    @property
+    def has_edges(self) -> bool:
+        return self.sides is not None and self.sides.has_edges
 
     @property
     def likelihood(self) -> bool:
@@ -59,8 +66,9 @@ class Spec:
     def too_few(self, nobs: Array) -> Array:
         return nobs < self.min_obs
 
-    def bad_ridge(self) -> Array:
-        """`[...]`: whether some penalty is negative or not finite."""
+    def is_invalid(self) -> Array:
+        """`[...]`: whether a penalty is negative or not finite, or a side condition is unusable."""
+        valid = np.ones(self.min_obs.shape, bool) if self.sides is None else self.sides.is_valid()
         if self.ridge is None:
-            return np.zeros(self.min_obs.shape, bool)
-        return ~((self.ridge >= 0) & (self.ridge < np.inf)).all(-1)
+            return ~valid
+        return ~(valid & ((self.ridge >= 0) & (self.ridge < np.inf)).all(-1))

@@ -34,12 +34,15 @@ HORIZON_MARGIN = 1024
 
 def relative_to(since: Array, spec: Spec) -> Spec:
     """The options for weights that have not been multiplied by their common decay `since`."""
-    if spec.ridge is None:
-        return spec
-    # Beyond this factor the penalty leaves nothing of the coefficients in any case.
-    xp, info = namespace(since, spec.ridge), np.finfo(since.dtype)
-    least = xp.maximum(info.tiny**0.5, constant(finite(spec.ridge)) * (2 / info.max))
-    return spec.replace(ridge=spec.ridge / xp.maximum(since, xp.minimum(least, 1)))
+
+    def raised(penalty: Array) -> Array:
+        # Beyond this factor the penalty leaves nothing of the coefficients in any case.
+        xp, info = namespace(since, penalty), np.finfo(since.dtype)
+        least = xp.maximum(info.tiny**0.5, constant(finite(penalty)) * (2 / info.max))
+        return penalty / xp.maximum(since, xp.minimum(least, 1))
+
+    sides = spec.sides and spec.sides._replace(lasso=trees.map(raised, spec.sides.lasso))
+    return spec.replace(ridge=trees.map(raised, spec.ridge), sides=sides)
 
 
 def effective_rows(schedule: Schedule, table: Rows, spec: Spec, clock: Clock) -> Effective:

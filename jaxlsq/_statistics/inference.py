@@ -53,6 +53,20 @@ def estimates(solved: Solved) -> Array:
     return only(identified(solved), parameters(solved))
 
 
+def active(solved: Solved) -> Array:
+    """`[..., p]`: the coefficients that are held on an edge."""
+    if solved.face is None:
+        return namespace(solved.coef).zeros(solved.coef.shape, bool)
+    return (solved.face.signs == 0) & ~solved.failed[..., None]
+
+
+def has_error(solved: Solved) -> Array:
+    """`[..., P]`: the parameters that the data determine, and that no edge holds."""
+    if solved.face is None:
+        return identified(solved)
+    return identified(solved) & ~pad(active(solved), -1, before=int(solved.has_intercept))
+
+
 def nobs(solved: Solved) -> Array:
     return _for_each(solved, solved.factor.nobs)
 
@@ -88,7 +102,12 @@ def _for_each(solved: Solved, values: Array) -> Array:
 
 def unbiased(solved: Solved) -> Array:
     """Whether each problem was solved without a penalty, as tests and intervals need."""
-    return ~solved.failed if solved.ridge is None else ~solved.failed & (solved.ridge == 0).all(-1)
+    plain = ~solved.failed if solved.face is None else ~solved.failed & ~solved.face.has_lasso
+    return plain & _has_no_ridge(solved)
+
+
+def _has_no_ridge(solved: Solved) -> Array | bool:
+    return True if solved.ridge is None else (solved.ridge == 0).all(-1)
 
 
 # Degrees of freedom
@@ -119,7 +138,7 @@ def _hat_trace(solved: Solved) -> tuple[Array, Array, Array | int]:
             directions, (pair[0] != 0).any(-2).sum(-1, dtype=np.int32)
         )
     elif solved.ridge is not None:
-        known = known & unbiased(solved)
+        known = known & _has_no_ridge(solved)
     if solved.has_intercept:
         directions = directions + (factor.nobs > 0).astype(directions.dtype)
     return known, directions, 0 if pair is None else (pair[0] * pair[1]).sum((-2, -1))
@@ -297,7 +316,14 @@ def stderr(solved: Solved) -> Array:
         errors = join([unscaled_error(W, meat) for W in _whitened_parameters(solved)])
     else:
         scale, errors = _scale(solved), _error(*own, has_no_variance(solved))
-    return product(identified(solved), scale[..., None], errors)
+    return product(has_error(solved), scale[..., None], errors)
+
+
+def _is_fixed(solved: Solved) -> Array:
+    """`[..., P]`: the coefficients that the side conditions leave no room to vary."""
+    if solved.face is None:
+        return namespace(solved.coef).zeros_like(identified(solved))
+    return pad((finite_root(solved) == 0).all(-1), -1, before=int(solved.has_intercept))
 
 
 def has_no_variance(solved: Solved) -> Array:
@@ -305,7 +331,7 @@ def has_no_variance(solved: Solved) -> Array:
     spread, known = solved.spread, identified(solved)
     if spread is None or spread.variances is None or spread.floor is None:
         return namespace(known).zeros_like(known)
-    has_noise = (_scale(solved) > 0) & (spread.floor > 0)
+    has_noise, known = (_scale(solved) > 0) & (spread.floor > 0), known & ~_is_fixed(solved)
     return known & has_noise[..., None] & (abs(spread.variances) <= spread.floor[..., None])
 
 
@@ -313,7 +339,7 @@ def covariance(solved: Solved) -> Array:
     """`[..., P, P]`."""
     scale, meat = scale_and_meat(solved)
     B = _parameter_rows(solved) * finite(scale)[..., None, None]
-    known = identified(solved) & not_negative(scale)[..., None] & ~has_no_variance(solved)
+    known = has_error(solved) & not_negative(scale)[..., None] & ~has_no_variance(solved)
     V = matmul(B if meat is None else matmul(B, meat), B.mT)
     if (own := _own_variances(solved)) is not None:
         variances = (finite(scale)[..., None] * own[0]) ** 2 * own[1]
@@ -327,6 +353,7 @@ def covariance(solved: Solved) -> Array:
 def tvalues(solved: Solved) -> Array:
     error, params = stderr(solved), parameters(solved)
     defined = unbiased(solved)[..., None] & ((error > 0) | ((error == 0) & (params != 0)))
+    defined = defined if solved.face is None else defined & ~_is_fixed(solved)
     t = only(defined & (error > 0), params, 1) / only(error > 0, error, 1)
     exact = namespace(t).copysign(np.inf, constant(params)).astype(t.dtype)
     return only(defined, only(error != 0, t, exact))

@@ -165,6 +165,7 @@ def _variance_inflation(solved: Solved, sample: _Sample) -> Array:
     weighted = sample.sqrt_w[..., None] * only(sample.counts[..., None], sample.centred, 0)
     vif = (norm(finite_root(solved)) * norm(weighted.mT)) ** 2
     vif = only(identified(solved)[..., int(solved.has_intercept) :], vif, np.inf)
+    vif = vif if solved.face is None else only(~inference.active(solved), vif)
     return only((inference.unbiased(solved) & (solved.factor.rank >= 0))[..., None], vif)
 
 

@@ -12,6 +12,7 @@ from . import inference
 from .undefined import not_negative
 from .whitening import (
     constant_svd,
+    finite_root,
     identity,
     inestimable,
     less_means,
@@ -35,11 +36,20 @@ def contrast_f(solved: Solved, contrasts: Array, values: Array) -> FStatistic:
     Rows that repeat others add nothing, and what the data cannot estimate is left out.
     """
     W, gap, cutoff = _estimable_restrictions(solved, contrasts, values)
+    is_possible: Array | bool = True
 
     # Making the rows orthonormal first keeps their condition number from being squared.
-    size = constant(nonzero(norm(W)))[..., None]
+    size = constant(norm(W))[..., None]
+    if solved.face is not None:
+        size, slack = _sizes_on_face(solved, contrasts, values, size)
+    size = nonzero(size)
     U, s, _ = constant_svd(W / size)
-    kept = s > cutoff * s[..., :1]
+    kept = s > cutoff * (s[..., :1] if solved.face is None else 1)
+    if solved.face is not None:
+        # What the side conditions fix has no variance. It is left out, unless it is fixed otherwise.
+        along = only(kept[..., None, :], U, 0)
+        fixed = constant(gap / size - matmul(along, matmul(along.mT, gap / size)))
+        is_possible = norm(fixed, -2)[..., 0] <= norm(slack / size[..., 0])
     T = only(kept[..., None], U.mT / nonzero(s)[..., None], 0)
     W, gap = matmul(T, W / size), matmul(T, gap / size)
 
@@ -54,7 +64,7 @@ def contrast_f(solved: Solved, contrasts: Array, values: Array) -> FStatistic:
     df = inference.df_tests(solved)
     has_value = (scale > 0) & definite | (scale == 0) & (squares > 0)
     statistic = only(scale != 0, squares / nonzero(count), np.inf)
-    statistic = only((df > 0) & (count > 0) & has_value, statistic)
+    statistic = only((df > 0) & (count > 0) & has_value & is_possible, statistic)
     return FStatistic(statistic, _df_num(solved, count.copy()), df)
 
 
@@ -63,7 +73,7 @@ def overall_f(solved: Solved) -> FStatistic:
     xp, dtype, p = namespace(solved.coef), solved.coef.dtype, solved.coef.shape[-1]
     varies = not_negative(solved.unexplained)
     # R² gives F to about nobs·eps, which is too coarse in float32.
-    if p and (solved.spread is not None or dtype.itemsize < 8):
+    if p and (solved.spread is not None or solved.face is not None or dtype.itemsize < 8):
         slopes = xp.eye(p, p + solved.has_intercept, int(solved.has_intercept), dtype)
         test = contrast_f(solved, slopes, xp.zeros(p, dtype))
         return test._replace(statistic=only(varies, test.statistic))
@@ -71,6 +81,16 @@ def overall_f(solved: Solved) -> FStatistic:
     unexplained = only((df > 0) & (count > 0) & varies, solved.unexplained)
     statistic = xp.maximum(1 - unexplained, 0) / unexplained * (df / count)
     return FStatistic(statistic, _df_num(solved, count), df)
+
+
+def _sizes_on_face(
+    solved: Solved, contrasts: Array, values: Array, length: Array
+) -> tuple[Array, Array]:
+    """The size `[..., r, 1]` of the terms in each whitened row, and how far from holding is rounding."""
+    xp, L = namespace(length), abs(lift(contrasts, length.ndim))
+    terms = norm(matmul(L[..., int(solved.has_intercept) :], abs(finite_root(solved))))[..., None]
+    reach = dot(L, abs(finite(inference.parameters(solved)))[..., None, :]) + abs(lift(values, L.ndim - 1))
+    return constant((xp.maximum(terms, length), np.finfo(L.dtype).eps ** 0.5 * reach))
 
 
 def _df_num(solved: Solved, count: Array) -> Array:

@@ -1,0 +1,228 @@
+"""The first two rungs under side conditions: block pivoting on the Gram matrix.
+
+Each step minimises over a face by Cholesky, and then changes sides for every coefficient that
+breaks a condition of the optimum (Júdice and Pires). That seldom takes five steps, but it may
+cycle. So while the count of such coefficients fails to fall, only the first changes (Murty), and
+after `MAX_STEPS` the problem goes to the third rung.
+
+The optimum moves by at most ‖G⁻¹‖ times any error in the gradient, whichever face it lies on. So the
+error estimate of the normal equations holds as it stands, given the inverse of G on the *open*
+face, which holds no coefficient.
+"""
+
+from typing import NamedTuple
+
+import numpy as np
+
+from .._kernels import blocks, trees
+from .._kernels.arrays import Array, broadcast, lift, namespace, nonzero, only
+from .._kernels.factorisations import inverse_cholesky_of_part
+from .._kernels.gram import Moments
+from .._kernels.products import across_dot, across_matvec, across_vecmat, dot, matvec, vecmat
+from .._kernels.settling import settle
+from .elimination import Elimination, eliminate, first
+from .error import Bounds, has_half_digits
+from .newton import Step
+from .normal import Answer, System
+from .rank import condition
+from .rows import Origin
+from .sides import Sides, clipped
+from .solved import Face, Solved
+from .spec import Spec
+
+MAX_STEPS = 32
+# Steps in a row that may change many coefficients without bringing their count down.
+CHANCES = 3
+# What a held coefficient may still gain, in units of the rounding of its gradient.
+NOISE = 2
+
+
+class _Quadratic(NamedTuple):
+    """Maximise `2·gradient·δ − δᵀGδ` less the lasso, for `coef = start + δ`."""
+
+    G: Array  # [..., p, p]
+    lengths: Array  # [..., p]: those of the columns
+    start: Array  # [..., p]
+    gradient: Array  # [..., p]
+    sides: Sides
+    # For unit columns, the gradient's rounding is `floor + growth·‖z‖`.
+    floor: Array  # [...]
+    growth: Array  # [...]
+
+    def gradient_at(self, coef: Array) -> Array:
+        return self.gradient - across_matvec(self.G, coef - self.start)
+
+    def noise(self, coef: Array) -> Array:
+        z = coef * self.lengths
+        size = namespace(z).sqrt(across_dot(z, z))
+        return (NOISE * (self.floor + self.growth * size))[..., None]
+
+
+class _Factored(NamedTuple):
+    """What a `Factor` needs of a face."""
+
+    root: Array | None  # [..., p, p]
+    rank: Array  # [...]
+    cond: Array  # [...]
+
+    @classmethod
+    def of(cls, root: Array, is_loose: Array, lengths: Array, *, keep_root: bool) -> _Factored:
+        rank = is_loose.sum(-1, dtype=np.int32)
+        vif = across_dot(root, root) * (lengths * lengths)
+        cond = condition(vif.sum(-1), vif.max(-1), rank.astype(root.dtype))
+        return cls(root if keep_root else None, rank, cond)
+
+
+class _Search(NamedTuple):
+    coef: Array  # [..., p]
+    signs: Array  # [..., p]
+    gain: Array  # [...]: how far the smooth part of the objective lies under that at the start
+    factored: _Factored
+    steps: Array  # [...]; `MAX_STEPS` or more if the optimum was not found
+    fewest: Array  # [...]: the least count of broken conditions so far
+    chances: Array
+    going: Array
+
+
+def _root(G: Array, solved: Elimination, is_loose: Array) -> Array:
+    """`root rootᵀ` is the inverse of G on a face. It has a column for each loose coefficient."""
+    reduced = solved.reduce_rows(solved.reduce_rows(G).mT)
+    return solved.extend_columns(inverse_cholesky_of_part(reduced.mT, is_loose))
+
+
+def _pivot(problem: _Quadratic, state: _Search) -> _Search:
+    xp, sides, lengths = namespace(state.coef), problem.sides, problem.lengths
+    solved = eliminate(sides, state.signs != 0, lengths)
+    is_loose = (state.signs != 0) & ~solved.basic
+    coef, signs = solved.complete(state.coef), state.signs
+    if sides.A is not None:
+        signs = only(solved.basic & (signs == 0), sides.signs_at(sides.clip(coef)), signs)
+    root = _root(problem.G, solved, is_loose)
+    slope = sides.less_slope(problem.gradient_at(coef), signs)
+    coef = solved.complete(coef + across_matvec(root, across_vecmat(slope, root)))
+
+    gradient, noise = problem.gradient_at(coef), problem.noise(coef)
+    slope = solved.reduce(sides.less_slope(gradient, signs))
+    pull = sides.pull(coef, slope, solved.terms(noise * lengths)) * (signs == 0)
+    margin = solved.margin(coef, noise / 2 / lengths, is_loose)
+    (low, high), is_free = sides.segment(signs), signs != 0
+    under, over = is_free & (coef < low + margin), is_free & (coef > high - margin)
+    changes = under | over | (pull != 0)
+
+    count = changes.sum(-1, dtype=np.int32)
+    chances = only(count < state.fewest, CHANCES, state.chances - 1).astype(np.int32)
+    if xp is not np or chances.min() < 0:
+        changes = only((chances < 0)[..., None], first(changes), changes)
+    gain = across_dot(coef - problem.start, problem.gradient + gradient)
+    coef = _to_edges(clipped(coef, low, high), changes & under, changes & over, low, high)
+    is_optimal = (count == 0) & xp.isfinite(gain) & solved.holds(coef)
+    steps = only(is_optimal, 0, only(count == 0, MAX_STEPS, state.steps + 1)).astype(np.int32)
+    return _Search(
+        coef=coef,
+        signs=signs * ~changes + pull * changes,
+        gain=gain,
+        factored=_Factored.of(root, is_loose, lengths, keep_root=state.factored.root is not None),
+        steps=steps,
+        fewest=xp.minimum(count, state.fewest),
+        chances=chances,
+        going=~is_optimal & (steps < MAX_STEPS),
+    )
+
+
+def _to_edges(coef: Array, under: Array, over: Array, low: Array, high: Array) -> Array:
+    """Clipping has moved all but those that stopped within rounding of an edge."""
+    under, over = under & (coef != low), over & (coef != high)
+    if namespace(coef) is np and not (under | over).any():
+        return coef
+    return only(under & ~over, low, only(over & ~under, high, coef))
+
+
+def _search(
+    problem: _Quadratic, coef: Array, signs: Array, going: Array, *, keep_root: bool
+) -> _Search:
+    """From a point within the bounds, and a face that holds only coefficients on an edge."""
+    xp, (*batch, p) = namespace(coef), coef.shape
+    one = xp.ones((1,) * len(batch), np.int32)
+    blank = xp.full(one.shape, np.nan, coef.dtype)
+    root = xp.zeros((*one.shape, p, p), coef.dtype) if keep_root else None
+    going = xp.broadcast_to(going, batch)
+    steps = only(going, 0, MAX_STEPS).astype(np.int32)
+    start = _Search(
+        coef, signs, blank, _Factored(root, one, blank), steps, one * (p + 1), one * CHANCES, going
+    )
+    return settle(_pivot, problem, start, columns=p)
+
+
+def solve_moments(
+    sums: Moments, origin: Origin | None, spec: Spec, *, keep_root: bool
+) -> tuple[Solved, Bounds]:
+    """`normal.solve_moments`, under the side conditions of `spec`."""
+    xp, sides, system = namespace(sums.yy), spec.sides, System.of(sums, origin, spec, side=1)
+    assert sides is not None
+    G, (xy,), lengths = system.G[0, 0], system.xy, xp.sqrt(system.summed[0])
+    is_free = lift(xp.ones(G.shape[-1], bool), lengths.ndim)
+    solved = eliminate(sides._replace(lower=None, upper=None), is_free, lengths)
+    is_loose, each = ~solved.basic, solved.for_targets()
+    root = _root(G, solved, is_loose)
+    coef, slope = 0 * lengths[..., None, :], xy
+    if sides.A is not None:
+        coef = each.complete(coef)
+        slope = xy - matvec(G[..., None, :, :], coef)
+    coef = each.complete(coef + matvec(root[..., None, :, :], vecmat(slope, root[..., None, :, :])))
+
+    if sides.has_edges:
+        variance = dot(root, root)
+        is_usable = has_half_digits(dot(variance, lengths * lengths))
+        floor = spec.eps * xp.sqrt(sums.yy[..., 0])
+        problem = _Quadratic(
+            G, lengths, 0 * lengths, xy[..., 0, :], sides, floor, xp.full_like(is_usable, spec.eps, G.dtype)
+        )
+        guess = _guess(coef[..., 0, :], variance, sides, broadcast(spec.batch, floor.shape))
+        going = is_usable & sides.is_valid() & sides.has_room()
+        found = _search(problem, *guess, going, keep_root=keep_root)
+        coef, gain, factored = found.coef[..., None, :], found.gain[..., None], found.factored
+        is_optimal, signs = (found.steps < MAX_STEPS)[..., None], sides.face_of(found.coef)
+    else:
+        gain = dot(coef, 2 * xy - matvec(G[..., None, :, :], coef))
+        factored = _Factored.of(root, is_loose, xp.sqrt(system.centred[0]), keep_root=keep_root)
+        is_optimal, signs = xp.asarray(each.holds(coef)), is_free.astype(np.int8)
+
+    is_exact = (signs == 0) | solved.is_pinned(is_loose)
+    answer = Answer(blocks.Root({(0, 0): root}, 1), [coef], gain, is_exact, solved.basic.sum(-1))
+    result, bounds = system.measured(answer)
+    bounds = bounds._replace(magnitude=only(is_optimal, bounds.magnitude), gram=G)
+    return _on_face(result, factored, Face(signs, sides.has_lasso())), bounds
+
+
+def _guess(
+    coef: Array, variance: Array, sides: Sides, batch: tuple[int, ...]
+) -> tuple[Array, Array]:
+    """Where each coefficient would end from the open face, if it alone had an edge."""
+    xp = namespace(coef)
+    if sides.lasso is not None:
+        coef = xp.sign(coef) * xp.maximum(abs(coef) - sides.lasso / 2 * variance, 0)
+    coef = sides.clip(coef)
+    coef = xp.broadcast_to(coef, broadcast(batch, coef.shape[:-1]) + coef.shape[-1:])
+    return coef, sides.face_of(coef)
+
+
+def _on_face(solved: Solved, factored: _Factored, face: Face) -> Solved:
+    index = (*[slice(None)] * factored.rank.ndim, None)
+    factored, face = trees.map(lambda a: a[index], (factored, face))
+    return solved._replace(factor=solved.factor._replace(**factored._asdict()), face=face)
+
+
+def step(solved: Solved, gradient: Array, bounds: Bounds, spec: Spec) -> Step:
+    """The second rung: search again from the true `gradient`, which may change the face."""
+    xp, sides, G = namespace(gradient), spec.sides, bounds.gram
+    assert sides is not None and G is not None and solved.face is not None
+    coef, lengths = solved.coef[..., 0, :], xp.sqrt(xp.diagonal(G, 0, -2, -1))
+    # Rounding the residuals only changes y, which G⁻¹ magnifies by no more than its root.
+    floor = spec.eps * (solved.residual + bounds.magnitude / xp.sqrt(bounds.inflation))[..., 0]
+    problem = _Quadratic(G, nonzero(lengths), coef, gradient[..., 0, :], sides, floor, 0 * floor)
+    going = xp.isfinite(floor) & has_half_digits(bounds.inflation[..., 0])
+    found = _search(problem, coef, solved.face.signs[..., 0, :], going, keep_root=True)
+    moved = _on_face(solved, found.factored, Face(sides.face_of(found.coef), sides.has_lasso()))
+    gain = only(found.steps < MAX_STEPS, found.gain)[..., None]
+    change = (found.coef - coef)[..., None, :]
+    return Step(moved._replace(coef=found.coef[..., None, :]), change, gain)
