@@ -17,6 +17,6 @@ class Status(enum.IntEnum):
     TOO_FEW_ROWS = 4
     """Fewer than `min_obs` rows count. The results are NaN."""
     INVALID_DATA = 5
-    """Infinity, a NaN that was not dropped, or a negative weight or penalty. The results are NaN."""
+    """Infinity, a NaN that was not dropped, or a negative weight or penalty. Results are NaN."""
     INFEASIBLE = 6
     """No coefficients satisfy both the bounds and the constraints. The results are NaN."""

@@ -31,7 +31,9 @@ def optimum(
     X, y = _exact(X.astype(float)), _exact(y.astype(float))
     x_mean, y_mean = X.sum(0) / len(y) * intercept, y.sum() / len(y) * intercept
     X, y = X - x_mean, y - y_mean
-    ridge, lasso, lower, upper = (np.broadcast_to(a, p).astype(float) for a in (ridge, lasso, *bounds))
+    ridge, lasso, lower, upper = (
+        np.broadcast_to(a, p).astype(float) for a in (ridge, lasso, *bounds)
+    )
     G, h, penalty = X.T @ X + np.diag(_exact(ridge)), X.T @ y, _exact(lasso)
     A, b = (np.zeros((0, p)), np.zeros(0)) if constraints is None else constraints
     A, b = (_exact(np.asarray(a, float)) for a in (A, b))

@@ -20,7 +20,15 @@ from .._inputs.options import (
     check_ridge,
     check_summary,
 )
-from .._inputs.side_conditions import BoundsOption, ConstraintsOption, ForEach, SideOptions, aligned_sides, copied_for_jax, side_batches
+from .._inputs.side_conditions import (
+    BoundsOption,
+    ConstraintsOption,
+    ForEach,
+    SideOptions,
+    aligned_sides,
+    copied_for_jax,
+    side_batches,
+)
 from .._kernels import trees
 from .._kernels.arrays import Array, is_jax, lift
 from .._methods.solve import Method
@@ -112,7 +120,9 @@ def fit_groups(
     if call.layout.device:
         check_summary("in fit_groups on JAX arrays", solver, call.cov)
 
-    codes = jax.device_put(codes) if beside_jax and not is_jax(codes, penalty, *sides or ()) else codes
+    codes = (
+        jax.device_put(codes) if beside_jax and not is_jax(codes, penalty, *sides or ()) else codes
+    )
     solved, row_counts = execute(
         _Groups(solver, call.cov, len(keys)), call, codes, penalty, sides, follows_sharding=False
     )
@@ -131,12 +141,16 @@ class _Groups:
     cov: Kind
     count: int
 
-    def __call__(self, run: Runner, codes: Array, ridge: Array | None, sides: Sides | None) -> _Fitted:
+    def __call__(
+        self, run: Runner, codes: Array, ridge: Array | None, sides: Sides | None
+    ) -> _Fitted:
         # The solvers need a row and a group, even if neither counts.
         table, count = run.source.with_rows(1), max(self.count, 1)
         spec = trees.map(lambda a: a[None], table.spec)
         spec = spec.replace(ridge=None if ridge is None else ridge.astype(table.rows.dtype))
-        aligned = aligned_sides(sides, table.features, table.rows.dtype, lambda a, core: lift(a, 1 + core))
+        aligned = aligned_sides(
+            sides, table.features, table.rows.dtype, lambda a, core: lift(a, 1 + core)
+        )
         spec, row_counts = spec.replace(sides=aligned), None
         if not len(codes):
             codes = np.full(1, -1, np.int32)

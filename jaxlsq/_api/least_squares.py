@@ -17,7 +17,13 @@ from .regression import finish
 
 
 def lstsq(
-    X: ArrayInput, y: ArrayInput, *, bounds: BoundsOption = None, constraints: ConstraintsOption = None, method: MethodOption = "auto", rcond: float | None = None,
+    X: ArrayInput,
+    y: ArrayInput,
+    *,
+    bounds: BoundsOption = None,
+    constraints: ConstraintsOption = None,
+    method: MethodOption = "auto",
+    rcond: float | None = None,
 ) -> Solution:
     """Minimise `‖y − X·coef‖²` for each problem of a batch. For an intercept or weights, use `fit`.
 

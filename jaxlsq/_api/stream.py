@@ -15,7 +15,14 @@ from .._inputs.call import cutoff_for, read_call
 from .._inputs.conversion import ArrayInput, as_array
 from .._inputs.labels import Labels
 from .._inputs.options import MissingOption
-from .._inputs.side_conditions import BoundsOption, ConstraintsOption, ForEach, SideOptions, aligned_sides, side_batches
+from .._inputs.side_conditions import (
+    BoundsOption,
+    ConstraintsOption,
+    ForEach,
+    SideOptions,
+    aligned_sides,
+    side_batches,
+)
 from .._kernels import sizes, trees
 from .._kernels.arrays import Array, is_jax, is_tracer, lift
 from .._methods.solve import METHODS, Method, without_blank_feature
@@ -139,7 +146,7 @@ class RowSummary:
         batch = common_batch(batches | side_batches(sides))
         axes, dtypes = len(batch) + 1, self._dtypes or {DOUBLE}
 
-        def aligned(array: Array, core: int) -> Array:
+        def aligned(array: Array, core: int) -> np.ndarray:
             return np.expand_dims(lift(array, len(batch) + core), len(batch))
 
         penalty = None if penalty is None else aligned(penalty.astype(DOUBLE), 1)
@@ -327,7 +334,15 @@ def fit_stream(
     if total is None:
         raise ValueError("chunks is empty; if it is a generator, it may have been used up")
     return total.fit(
-        intercept=intercept, ridge=ridge, lasso=lasso, bounds=bounds, constraints=constraints, cov=cov, min_obs=min_obs, method=method, rcond=rcond
+        intercept=intercept,
+        ridge=ridge,
+        lasso=lasso,
+        bounds=bounds,
+        constraints=constraints,
+        cov=cov,
+        min_obs=min_obs,
+        method=method,
+        rcond=rcond,
     )
 
 

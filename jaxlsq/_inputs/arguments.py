@@ -1,6 +1,6 @@
 """The shape rules for X, y, weights and ridge."""
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -75,8 +75,10 @@ def read(
         given = {
             k: a for k in ("X", "y", "weights", "ridge") if (a := getattr(data, k)) is not None
         }
-        data = data._replace(**{k: narrow(k, a, dtype, row_axes.get(k)) for k, a in given.items()})
-        data = data._replace(sides=copied_for_jax(data.sides, np.finfo(dtype).dtype))
+        narrowed: dict[str, Any] = {
+            k: narrow(k, a, dtype, row_axes.get(k)) for k, a in given.items()
+        }
+        data = data._replace(**narrowed, sides=copied_for_jax(data.sides, np.finfo(dtype).dtype))
     else:
         for name, axis in row_axes.items():
             check_integers(name, getattr(data, name), axis)

@@ -87,7 +87,9 @@ def _form(node: ast.expr, names: Sequence[str]) -> np.ndarray:
         case ast.UnaryOp(ast.UAdd() | ast.USub() as sign, operand):
             total += _form(operand, names) * (1 if isinstance(sign, ast.UAdd) else -1)
         case ast.BinOp(left, ast.Mult() | ast.Div() as operation, right):
-            total += _product(_form(left, names), _form(right, names), isinstance(operation, ast.Div))
+            total += _product(
+                _form(left, names), _form(right, names), isinstance(operation, ast.Div)
+            )
         case _:
             written = re.sub(rf"{_SLOT}(\d+)", lambda m: names[int(m[1])], ast.unparse(node))
             raise _Unreadable(_no_such(written, names))

@@ -28,7 +28,9 @@ class SideOptions(NamedTuple):
 
     @property
     def are_given(self) -> bool:
-        has_no_lasso = self.lasso is None or (isinstance(self.lasso, int | float) and self.lasso == 0)
+        has_no_lasso = self.lasso is None or (
+            isinstance(self.lasso, int | float) and self.lasso == 0
+        )
         return not (self.bounds is None and self.constraints is None and has_no_lasso)
 
     def read(self, p: int, features: Sequence[str] | None) -> Sides | None:
@@ -59,7 +61,9 @@ def _pair(name: str, given: Any, form: str, p: int) -> tuple[Any, Any]:
     if given is None:
         return None, None
     if not (isinstance(given, tuple | list) and len(given) == 2):
-        found = type(given).__name__ + (f" of {len(given)}" if isinstance(given, tuple | list) else "")
+        found = type(given).__name__ + (
+            f" of {len(given)}" if isinstance(given, tuple | list) else ""
+        )
         raise TypeError(f"{name} must be a pair {form}, got a {found}")
     if p == 2 and isinstance(given, list) and all(isinstance(part, tuple) for part in given):
         raise TypeError(
@@ -88,7 +92,7 @@ def _for_each(name: str, value: Any, names: Sequence[str], blank: float) -> Arra
     if (value := _labelled(value)) is None:
         return None
     if isinstance(value, Mapping):
-        parts = [np.array(blank)] * len(names)
+        parts: list[Array] = [np.array(blank)] * len(names)
         for key, part in value.items():
             parts[_named(name, key, names)] = _real(name, blank if part is None else part)
         xp = namespace(*parts)
@@ -139,7 +143,10 @@ def _constraints(given: Any, names: Sequence[str]) -> tuple[Array | None, Array 
             f"A of constraints must have shape [{p}] or [..., m, {p}], with a column for each "
             f"coefficient and none for the intercept; got {matrix.shape}"
         )
-    matrix, b = lift(_in_order("constraints", A, matrix, names), max(matrix.ndim, 2)), lift(b, max(b.ndim, 1))
+    matrix, b = (
+        lift(_in_order("constraints", A, matrix, names), max(matrix.ndim, 2)),
+        lift(b, max(b.ndim, 1)),
+    )
     if b.shape[-1] not in (1, m := matrix.shape[-2]):
         raise ValueError(
             f"b of constraints must be a scalar or have shape [..., {m}], got {b.shape}. For one "
@@ -174,7 +181,7 @@ def aligned_sides(
     if any(a is not None for a in (lower, upper, lasso)):
         lower, upper = -np.inf if lower is None else lower, np.inf if upper is None else upper  # type: ignore[assignment]
     m = 0 if A is None else A.shape[-2]
-    return Sides(*(full(a, (p,)) for a in (lower, upper, lasso)), full(A, (m, p)), full(b, (m,)))
+    return Sides(*map(full, (lower, upper, lasso, A, b), [(p,)] * 3 + [(m, p), (m,)], strict=True))
 
 
 def copied_for_jax(sides: Sides | None, dtype: np.dtype) -> Sides | None:

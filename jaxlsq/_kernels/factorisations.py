@@ -23,16 +23,26 @@ def inverse_cholesky(G: Array) -> Array:
 
 
 def inverse_cholesky_of_part(G: Array, kept: Array) -> Array:
-    """`inverse_cholesky` of the rows and columns that are `kept` `[..., p]`, with zeros elsewhere."""
+    """`inverse_cholesky` of the rows and columns that are `kept` `[..., p]`; zero elsewhere."""
     if is_stored_across(kept):
         return _part_across(np.asarray(G.T), np.asarray(kept.T)).T
-    xp, both = namespace(G, kept), kept[..., None] & kept[..., None, :]
-    if xp is np and kept.size == G.shape[-1] and G.size == both.size:
-        part, W = np.ix_(*[np.flatnonzero(kept)] * 2), np.zeros(both.shape[-2:], G.dtype)
-        W[part] = inverse_cholesky(G.reshape(W.shape)[part])
-        return W.reshape(both.shape)
+    xp, p = namespace(G, kept), G.shape[-1]
+    if xp is np and kept.size == p and G.size == p * p:
+        return _part_alone(np.reshape(G, (p, p)), np.ravel(kept)).reshape(G.shape)
+    both = kept[..., None] & kept[..., None, :]
     identity = lift(xp.eye(G.shape[-1], dtype=G.dtype), both.ndim)
     return xp.where(both, inverse_cholesky(xp.where(both, G, identity)), 0)
+
+
+def _part_alone(G: np.ndarray, kept: np.ndarray) -> Array:
+    """One matrix may be large, so only its part is factored."""
+    if kept.all():
+        return inverse_cholesky(G)
+    part = inverse_cholesky(G.compress(kept, 0).compress(kept, 1))
+    rows, W = np.zeros((len(part), len(G)), G.dtype), np.zeros_like(G, order="C")
+    rows[:, kept] = part
+    W[kept] = rows
+    return W
 
 
 def _part_across(G: np.ndarray, kept: np.ndarray) -> np.ndarray:

@@ -3,6 +3,7 @@
 import functools
 import math
 import operator
+from typing import Literal
 
 import numpy as np
 lazy import jax.numpy as jnp
@@ -26,9 +27,21 @@ def matmul(A: Array, B: Array) -> Array:
         return jnp.matmul(A, B, precision=PRECISION)
     if B.ndim > 2 and A.ndim >= B.ndim and 0 < B.size == B.shape[-2] * B.shape[-1]:
         # NumPy would call BLAS once for each matrix of A.
-        rows = A.reshape(-1, A.shape[-1]) @ B.reshape(B.shape[-2:])
+        rows = _thin_product(A.reshape(-1, A.shape[-1]), B.reshape(B.shape[-2:]))
         return rows.reshape(*A.shape[:-1], B.shape[-1])
     return A @ B
+
+
+def _thin_product(A: Array, B: Array, order: Literal["C", "F"] = "C") -> Array:
+    """`A B`. If B is small, in blocks for which BLAS starts no threads to contend with ours."""
+    out = np.empty((len(A), B.shape[1]), np.result_type(A, B), order)
+    height, whole = sizes.UNTHREADED_PRODUCT // B.size, 0
+    if sizes.ACROSS_BATCH <= height < len(A):
+        whole = len(A) // height * height
+        A_blocks, blocks = (a[:whole].reshape(-1, height, a.shape[1]) for a in (A, out))
+        np.matmul(A_blocks, B, out=blocks)
+    np.matmul(A[whole:], B, out=out[whole:])
+    return out
 
 
 def cross(A: Array, B: Array) -> Array:
@@ -66,24 +79,44 @@ def vecmat(u: Array, A: Array) -> Array:
     return matmul(u[..., None, :], A)[..., 0, :]
 
 
+def suits_across(count: int, columns: int) -> bool:
+    """Whether NumPy should hold so many small problems with the batch last in memory."""
+    return count >= sizes.ACROSS_BATCH and columns <= sizes.CPU.across_columns
+
+
+def stored_across(a: Array) -> Array:
+    """`a` `[batch, ..., p]`, held that way if it suits. Elementwise arithmetic keeps it so."""
+    is_suited = not is_jax(a) and a.ndim > 1 and suits_across(len(a), a.shape[-1])
+    return np.asfortranarray(a) if is_suited else a
+
+
 def is_stored_across(a: Array) -> bool:
-    """Whether NumPy holds the first axis last in memory, so that its loops run along the batch."""
-    return type(a) is np.ndarray and a.ndim > 1 and a.strides[0] == a.itemsize < a.strides[-1]
+    if type(a) is not np.ndarray or a.ndim < 2 or a.strides[0] != a.itemsize:
+        return False
+    return suits_across(len(a), a.shape[-1])
 
 
 def across_matvec(A: Array, v: Array) -> Array:
     """`matvec`, which keeps a batch that `is_stored_across` that way."""
     if not (is_stored_across(A) or is_stored_across(v)):
         return matvec(A, v)
-    return (A[0] @ v.T).T if len(A) == 1 else np.einsum("...np,...p->...n", A, v, order="F")
+    if A.size == math.prod(A.shape[-2:]) and v.size == len(v) * v.shape[-1]:
+        rows = _thin_product(v.reshape(len(v), -1), A.reshape(A.shape[-2:]).T, order="F")
+        return rows.reshape(*v.shape[:-1], -1)
+    return np.einsum("...np,...p->...n", A, v, order="F")
+
+
+def across_matmul(A: Array, B: Array) -> Array:
+    """`matmul` likewise. A trace writes out a short product, which then fuses."""
+    if is_jax(A, B) and A.shape[-1] <= sizes.FUSED_COLUMNS:
+        return dot(A[..., None], B[..., None, :, :], -2)
+    if is_stored_across(A) or is_stored_across(B):
+        return np.einsum("...ij,...jk->...ik", A, B, order="F")
+    return matmul(A, B)
 
 
 def across_vecmat(u: Array, A: Array) -> Array:
     return vecmat(u, A) if is_jax(u, A) else across_matvec(A.mT, u)
-
-
-def across_dot(u: Array, v: Array) -> Array:
-    return np.einsum("...p,...p", u, v, order="F") if is_stored_across(u) else dot(u, v)
 
 
 def fused_vecmat(u: Array, A: Array) -> Array:
@@ -100,7 +133,7 @@ def dot(u: Array, v: Array, axis: int = -1) -> Array:
     """The inner product along `axis`. A short one is unrolled, to fuse with its neighbours."""
     count = u.shape[axis]
     if type(u) is type(v) is np.ndarray and axis == -1 and count == v.shape[-1] > 1:
-        return np.vecdot(u, v)
+        return np.einsum("...p,...p", u, v, order="F") if is_stored_across(u) else np.vecdot(u, v)
     if count != v.shape[axis] or count == 0:
         return (u * v).sum(axis)
     if not is_jax(u, v):

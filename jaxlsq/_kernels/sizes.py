@@ -31,6 +31,8 @@ TILE_WASTE = 1 / 5
 SYMBOLIC_TILES = 8
 # A traced repair takes about this share of its batch at once, which bounds the work on padding.
 SECOND_RUNG_SHARE, THIRD_RUNG_SHARE, REWEIGHTING_SHARE = 1 / 16, 1 / 128, 1 / 8
+# Each trip of a traced search takes this share of its batch, but at least so many problems.
+SETTLING_SHARE, LEAST_SETTLED = 1 / 8, 128
 # The arrays of about p × p numbers that the first rung keeps alive for each problem.
 WORKSPACE_MATRICES = 2
 # The workspace of fused loops is still recycled by the allocator at this many tiles.
@@ -95,6 +97,8 @@ ACROSS_ROWS = 7
 MAX_TABLE_WIDTH = 4096
 # Up to this many columns, BLAS is faster on short blocks, for which it starts no threads.
 SHORT_BLOCK_COLUMNS = 32
+# BLAS starts no threads for a product of up to this many terms.
+UNTHREADED_PRODUCT = 2**17
 # NumPy inverts a larger triangle by halves, since it would take it for a full matrix.
 INVERTED_COLUMNS = 32
 # Up to this many entries, a NumPy call costs the same whatever it does.
@@ -159,6 +163,8 @@ class Tuning(NamedTuple):
     tile_bytes: int
     # The same for QR, iteration and sandwiches, which keep several copies of the rows.
     repair_bytes: int
+    # A search for faces takes this many tiles at a time, since NumPy pays for each small step.
+    searched_tiles: int
     # Under this size a tile costs little more than the traced loop that visits it.
     small_tile_bytes: int
     # The least share of its batch that a traced repair takes at once. Each trip makes a GPU wait.
@@ -194,6 +200,7 @@ class Tuning(NamedTuple):
 CPU = Tuning(
     tile_bytes=4 * MIB,
     repair_bytes=MIB,
+    searched_tiles=6,
     small_tile_bytes=32 * 2**10,
     least_share=0,
     tiles_per_call=2,
@@ -212,6 +219,7 @@ CPU = Tuning(
 GPU = Tuning(
     tile_bytes=1024 * MIB,
     repair_bytes=256 * MIB,
+    searched_tiles=1,
     small_tile_bytes=4 * MIB,
     least_share=1 / 4,
     tiles_per_call=8,

@@ -180,7 +180,9 @@ def _on_face(
     return choose(failed, 0, chart.coef(z))
 
 
-def _models(solved: Solved, spec: Spec, shared: Design, design: Design, coef: Array, chart: Chart | None) -> Fields:
+def _models(
+    solved: Solved, spec: Spec, shared: Design, design: Design, coef: Array, chart: Chart | None
+) -> Fields:
     """All the fields, from the model of `coef`. Those of a failed problem are constant."""
     sound = functools.partial(choose, _failed(solved), 0)
     if spec.keep is Keep.COEF:

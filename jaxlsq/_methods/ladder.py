@@ -4,8 +4,8 @@
 2. One Newton step from the true residuals, with the same factor.
 3. QR, the SVD of its triangle where the rank is in doubt, and refinement in doubled precision.
 
-Under side conditions, each rung also searches for the coefficients to hold: by block pivoting on the
-first two, and by a descent on the third.
+Under side conditions, each rung also searches for the coefficients to hold: by block pivoting on
+the first two, and by a descent on the third.
 
 It is written once, for every source and both runners. Each named method is a way to climb it.
 """
@@ -157,7 +157,12 @@ def _first_rung(
 
 
 def judged(
-    source: HasMoments, sums: Moments, origin: Origin | None, *, goal: Goal | None, keep_root: bool = True
+    source: HasMoments,
+    sums: Moments,
+    origin: Origin | None,
+    *,
+    goal: Goal | None,
+    keep_root: bool = True,
 ) -> tuple[Solved, Bounds, Array]:
     """The solution, its bounds, and `[..., k]` its `Need`."""
     xp, spec = namespace(sums.yy), source.spec
@@ -225,10 +230,8 @@ def _third_rung(source: HasTriangle, *, ladder: Ladder, keep: Keep) -> Solved:
         gradient_at = functools.partial(source.exact_gradient, scaling)
         sides = None if spec.sides is None else descent.scaled_sides(spec, scaling)
         solved = refinement.refine(gradient_at, solved, total, scaling, spec, ladder.slack, sides)
-    solved = scaling.unscale(solved)
-    if spec.sides is not None:  # A bound may have underflowed in the scaled units.
-        solved = solved._replace(coef=spec.sides.for_targets().clip(solved.coef))
-    return solved.trimmed(keep)
+    solved = scaling.unscale(solved).trimmed(keep)
+    return solved if spec.sides is None else descent.finished(solved, spec, T.shape[-2])
 
 
 def _give_up(run: Runner, solved: Solved, flags: Array) -> Solved:

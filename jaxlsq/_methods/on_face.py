@@ -1,7 +1,7 @@
 """A problem with side conditions, as differentiable functions of its data and of those conditions.
 
-Near an optimum the face stays the same. Held coefficients then follow their edges, basic ones follow
-the constraints, and the loose ones z solve an ordinary least-squares problem in `β(z)`.
+Near an optimum the face stays the same. Held coefficients then follow their edges, basic ones
+follow the constraints, and the loose ones z solve an ordinary least-squares problem in `β(z)`.
 """
 
 import dataclasses
@@ -70,4 +70,6 @@ class OnFace:
 
     def gram(self, v: Array) -> Array:
         chart = self.chart
-        return chart.loose(chart.solved.reduce(self.design.gram(chart.solved.extend(chart.loose(v)))))
+        return chart.loose(
+            chart.solved.reduce(self.design.gram(chart.solved.extend(chart.loose(v))))
+        )

@@ -43,7 +43,7 @@ def each_design_once[T](solve: Callable[[Dense], T], source: Dense) -> T:
 
 def in_slabs(run: Runner, solve: Callable[[Runner], Solved], work: Work) -> Solved:
     """`solve(run)`, a slab at a time if it has so many targets that a copy would be large."""
-    if not has_large_y(run.source):
+    if not (has_large_y(run.source) or run.source.has_paths):
         return solve(run)
     if run.source.in_place and shared_batch_axes(run.source):  # JAX would copy the reordered Y.
         run = run.over(run.source.replace(in_place=False))

@@ -216,7 +216,7 @@ def _on_sides(solved: Solved, about: About) -> Iterator[str]:
             f"Held {edge}{where}: {listing(names.tolist())}. A held coefficient has no standard "
             "error, and those of the others take it as known."
         )
-    # Where the data determine the rest, each direction that a free coefficient lacks is a constraint.
+    # At full rank, each direction that the free coefficients lack is a constraint.
     lacking = (~held).sum(-1) - solved.factor.rank
     if most := np.max(lacking, initial=0, where=solved.status == Status.OK):
         yield (

@@ -14,9 +14,10 @@ lazy import jax.numpy as jnp
 from .._kernels import sizes, trees
 from .._kernels.arrays import Array, is_symbolic
 from .._kernels.platforms import device_tuning
+from .._kernels.settling import update
 from .picking import unflatten
 from .runner import TracedSource, Work
-from .traced import blank_like, update
+from .traced import blank_like
 
 
 def with_symbols_mapped[T](function: Callable[[Any], T], source: TracedSource) -> T:

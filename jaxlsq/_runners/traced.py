@@ -10,8 +10,9 @@ lazy from jax import lax
 
 from .._kernels import trees
 from .._kernels.arrays import Array, choose
-from .._kernels.loops import if_any, varying_like, while_loop
+from .._kernels.loops import if_any
 from .._kernels.platforms import device_tuning
+from .._kernels.settling import update
 from .picking import flatten, pick, spread, unflatten
 from .runner import Span, Step, TracedSource, Work
 
@@ -84,34 +85,6 @@ class Traced(NamedTuple):
             return if_any(flags, redo_all, lambda: state)
         flat = trees.map(lambda a: flatten(a, batch), state)
         return unflatten(update(redo, flat, flags.ravel(), size), batch)
-
-
-def update[T](function: Callable[[Array], T], state: T, flags: Array, size: int) -> T:
-    """Replace the flagged entries of `state` by `function(index)`, `size` of them at a time."""
-    total = flags.sum(dtype=jnp.int32)
-
-    def step(carry: tuple[Array, Array, T]) -> tuple[Array, Array, T]:
-        done, queue, state = carry
-        # The first trip makes the queue, so that with no flags there is one decision to wait for.
-        queue = if_any(done == 0, lambda: _flagged_first(flags), lambda: queue)
-        # A short last tile repeats an entry, and writes the same result again.
-        index = queue[jnp.minimum(done + jnp.arange(size, dtype=jnp.int32), total - 1)]
-
-        def put(whole: jax.Array, part: Array) -> Array:
-            return whole.at[index].set(part, mode="promise_in_bounds", wrap_negative_indices=False)
-
-        return done + size, queue, trees.map(put, state, spread(function(index), (size,)))
-
-    start = jnp.int32(0), jnp.zeros(flags.shape, jnp.int32), state
-    start = varying_like(start, flags)
-    return while_loop(lambda carry: carry[0] < total, step, start)[2]
-
-
-def _flagged_first(flags: Array) -> Array:
-    """The positions of `flags` that are set, in order, and then zeros."""
-    place = jnp.where(flags, flags.cumsum(dtype=jnp.int32) - 1, flags.size)
-    positions = jnp.arange(flags.size, dtype=jnp.int32)
-    return jnp.zeros_like(positions).at[place].set(positions, mode="drop")
 
 
 def blank_like[T](shapes: T, count: int) -> T:

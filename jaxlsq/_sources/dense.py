@@ -209,26 +209,52 @@ class Dense:
         if work is None or not work.sums_only:
             numbers = n * (p + k + (work.columns if work else 0))
             return (numbers + self._workspace * self.spec.has_edges) * self.rows.dtype.itemsize
-        columns = 1 if self._is_tabulated else 0 if self._has_one_design else p
-        return (n * (columns + k) + self._workspace) * self.rows.dtype.itemsize
+        columns = (1 if self._is_tabulated else p) + k
+        if self._has_one_design:
+            columns = k if math.prod(self.rows.batch) > 1 else 0
+        return (n * columns + self._workspace) * self.rows.dtype.itemsize
 
     @property
     def _has_one_design(self) -> bool:
-        """Whether problems differ in their faces, and all the same have one Gram matrix to sum."""
+        """Whether problems that differ in their faces have one Gram matrix to sum all the same."""
         return self.spec.has_edges and math.prod(self.rows.design_batch) == 1
 
     @property
     def _workspace(self) -> int:
-        side = self.rows_in_all if self.is_wide else self.features
+        n, p = self.rows_in_all, self.features
         if self.spec.has_edges:
-            side = min(self.rows_in_all, self.features)
-            return sizes.WORKSPACE_MATRICES * (side + 1) * (self.features + 1)
+            return sizes.WORKSPACE_MATRICES * (min(n, p) + 1) * (p + 1)
+        side = n if self.is_wide else p
         return sizes.WORKSPACE_MATRICES * (side + 1) * (side + self.targets)
+
+    def room(self, tile_bytes: int) -> int:
+        """The bytes of a tile. For a search they repay its many steps, and summing a shared X."""
+        if not self.spec.has_edges:
+            return tile_bytes
+        shared = self.rows.X.size * self.rows.dtype.itemsize * self._has_one_design
+        return max(tile_bytes * tuning(self.rows.X).searched_tiles, shared)
+
+    def tiles_of_paths(self) -> float:
+        """How many tiles a first rung fills, if the problems on each path share their rows."""
+        numbers = self.rows.X.size + self.rows.Y.size + math.prod(self.batch) * self._workspace
+        return numbers * self.rows.dtype.itemsize / self.room(tuning(self.rows.X).tile_bytes)
+
+    @property
+    def has_paths(self) -> bool:
+        """Whether each of several tables is searched under several options, as for many lassos."""
+        return self.spec.has_edges and 1 < math.prod(self.rows.batch) < math.prod(self.batch)
+
+    def _is_one_tile_of_paths(self, work: Work) -> bool:
+        return work.sums_only and self.has_paths and self.tiles_of_paths() <= 1
 
     def tile_size(self, work: Work) -> int:
         """Inside a trace. Touching fresh memory costs more than arithmetic, so tiles are small."""
         X, Y, count = self.rows.X, self.rows.Y, math.prod(self.batch)
-        tile_bytes = device_tuning().tile_bytes
+        tile_bytes = self.room(device_tuning().tile_bytes)
+        if self._is_one_tile_of_paths(work):
+            return count
+        if self.spec.has_edges:
+            return tile_bytes // self.problem_bytes(work)
         # A copy of one of a few tall problems would be large, and the passes cut their rows anyway.
         is_tall = self.rows_in_all > sizes.SLABBED_TILES * tuning(X).product_rows
         if is_tall and count <= sizes.SLABBED_TILES and not work.copies:
@@ -269,10 +295,15 @@ class Dense:
 
     def is_one_tile(self, work: Work) -> bool:
         count = math.prod(self.batch)
-        return count == 1 or count * self.problem_bytes(work) <= work.tile_bytes(sizes.CPU)
+        if count == 1 or self._is_one_tile_of_paths(work):
+            return True
+        return count * self.problem_bytes(work) <= self.room(work.tile_bytes(sizes.CPU))
 
     def pieces(self, chosen: np.ndarray | None, work: Work, large: bool) -> Iterator[Piece]:
-        count, most = math.prod(self.batch), work.tile_bytes(sizes.CPU) // self.problem_bytes(work)
+        count, most = (
+            math.prod(self.batch),
+            self.room(work.tile_bytes(sizes.CPU)) // self.problem_bytes(work),
+        )
         most = min(most, power_of_two(count))
         some = count if chosen is None or len(chosen) == count else chosen
         tiles = compiled_tuning().tiles_per_call if large else 1

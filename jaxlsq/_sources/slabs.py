@@ -2,6 +2,8 @@
 
 Problems that share a design are solved as its targets. That reorders Y, and the first rung keeps
 several vectors for each target. So both are done to one slab at a time.
+
+Paths of penalties are cut this way too. A slab keeps its axes, and so sums each table only once.
 """
 
 import functools
@@ -30,6 +32,10 @@ class Slabs(NamedTuple):
     @classmethod
     def of(cls, whole: Dense) -> Slabs | None:
         """None if it is as well to take the batch as it stands."""
+        if whole.has_paths:
+            axis = next(i for i, n in enumerate(whole.rows.batch) if n > 1)
+            width = max(int(whole.batch[axis] / whole.tiles_of_paths()), 1)
+            return cls(whole, axis, width) if width < whole.batch[axis] else None
         X, Y, p, room = whole.rows.X, whole.rows.Y, whole.features, _room(whole)
         lengths, shared = (*whole.batch, whole.targets), shared_axes(whole)
         columns = math.prod(lengths[axis] for axis in shared)

@@ -16,8 +16,8 @@ from .._kernels.doubled import visible
 from .._kernels.loops import fold, while_loop
 from .._kernels.platforms import device_tuning
 from .._kernels.reductions import count_codes
+from .._kernels.settling import update
 from .._runners.threads import in_threads
-from .._runners.traced import update
 from .._stages import packed
 from .._stages.rows import Rows
 from .._stages.triangles import Triangle, merge

@@ -18,7 +18,7 @@ from .._kernels.products import diagonal_matrix, dot, matvec, norm, vecmat
 from .._kernels.settling import settle
 from .._status import Status
 from .elimination import feasible_point, first
-from .faces import Framed, Problem
+from .faces import Framed, Problem, most_rank
 from .qr import Reduced, triangle_solution
 from .rank import Inverse, column_scale, invert
 from .scaling import Scaling
@@ -26,9 +26,10 @@ from .sides import Sides, clipped
 from .solved import Face, Solved, status_where
 from .spec import Spec
 
-# Steps for each coefficient. It seldom takes three, but rounding could make a face recur.
-MAX_STEPS = 32
-# The rounding of a gradient, and of a residual, in eps of their terms.
+# It seldom takes three steps for each coefficient, but rounding can make a face recur. So after
+# each `PATIENCE` of them one more eps counts as rounding, and after `MAX_STEPS` it gives up.
+PATIENCE, MAX_STEPS = 4, 32
+# The rounding of a gradient, in eps of its terms.
 NOISE = 4
 # A held coefficient is tied with the free ones if moving it costs under so many cutoffs.
 TIE = 8
@@ -60,11 +61,13 @@ class _Minimum(NamedTuple):
 
 def _widest(problem: Problem) -> int:
     """The most free coefficients that a step meets: one more than can be independent."""
-    return min(problem.most_rank + 1, problem.T.shape[-1])
+    (rows, p), has_ridge = problem.T.shape[-2:], problem.sqrt_ridge is not None
+    return min(most_rank(rows, p, problem.sides, has_ridge=has_ridge) + 1, p)
 
 
-def _minimum(problem: Problem, coef: Array, signs: Array) -> _Minimum:
-    sides, eps = problem.sides, float(np.finfo(coef.dtype).eps)
+def _minimum(problem: Problem, coef: Array, signs: Array, eps: Array) -> _Minimum:
+    """`eps` `[..., 1]` is the relative size of what counts as rounding."""
+    sides = problem.sides
     framed = Framed.of(problem, coef, signs != 0, _widest(problem))
     solved, slots, e = framed.solved, framed.slots, framed.e[..., 0]
     signs = only(solved.basic & (signs == 0), sides.signs_at(coef), signs)
@@ -78,28 +81,33 @@ def _minimum(problem: Problem, coef: Array, signs: Array) -> _Minimum:
     # not just to that of y. The slope of a nearly collinear column depends on that.
     r = e - matvec(Q, fitted)
     r = r - matvec(Q, vecmat(r, Q))
-    size = norm(problem.Y[..., 0]) + norm(only(~is_singular[..., None], target, coef) * problem.lengths)
-    r = only((norm(r) > eps * size)[..., None], r, 0) - matvec(Q, bias)
+    terms = abs(choose(is_singular, coef, target)) + abs(framed.base)
+    size = (norm(problem.Y[..., 0]) + norm(terms * problem.lengths))[..., None]
+    r = only(norm(r)[..., None] > eps * size, r, 0) - matvec(Q, bias)
     rows = problem.T.shape[-2]
     gradient = vecmat(r[..., framed.top : framed.top + rows], problem.T)
     if (sqrt_ridge := problem.sqrt_ridge) is not None:
         below = only(signs != 0, slots.put(r[..., framed.top + rows :]), -sqrt_ridge * coef)
         gradient = gradient + sqrt_ridge * below
     noise = NOISE * eps * solved.terms(problem.lengths * norm(r)[..., None] + abs(penalty))
-    terms = solved.terms(problem.scales * (size + problem.rest[..., 0])[..., None] + abs(penalty))
+    terms = solved.terms(problem.scales * (size + problem.rest) + abs(penalty))
     tie = TIE * problem.cutoff[..., None] * terms + np.finfo(coef.dtype).tiny
 
     step = target - coef
     gain = dot(along, step) - TIE * problem.cutoff * dot(solved.terms(abs(penalty)), abs(step))
-    rounding = eps * size[..., None] / nonzero(problem.lengths)
+    rounding = eps * size / nonzero(problem.lengths)
     margin = solved.margin(choose(is_singular, coef, target), rounding, framed.is_loose)
     slope = solved.reduce(gradient + penalty)
-    return _Minimum(target, signs, slope, noise, tie, margin, is_singular, is_singular & ~(gain > 0))
+    return _Minimum(
+        target, signs, slope, noise, tie, margin, is_singular, is_singular & ~(gain > 0)
+    )
 
 
 def _descend(problem: Problem, state: _Descent) -> _Descent:
-    xp, sides, coef = namespace(state.coef), problem.sides, state.coef
-    found = _minimum(problem, coef, state.signs)
+    sides, coef = problem.sides, state.coef
+    rounds = state.steps[..., None] // (PATIENCE * (coef.shape[-1] + 1))
+    eps = (1 + rounds).astype(coef.dtype) * np.finfo(coef.dtype).eps
+    found = _minimum(problem, coef, state.signs, eps)
     signs, (low, high) = found.signs, sides.segment(found.signs)
 
     under = (signs != 0) & (found.coef < low + found.margin)
@@ -131,7 +139,9 @@ def _descend(problem: Problem, state: _Descent) -> _Descent:
         entered=choose(at_minimum, enters, entered & ~holds),
         barred=barred,
         tied=sides.pull(coef, found.slope, -found.tie) * is_open,
-        has_stalled=only(at_minimum | in_vain, state.has_stalled & ~has_moved, nearest[..., 0] == 0),
+        has_stalled=only(
+            at_minimum | in_vain, state.has_stalled & ~has_moved, nearest[..., 0] == 0
+        ),
         steps=only(is_optimal, -1, steps).astype(np.int32),
         going=~is_optimal & (steps < MAX_STEPS * (coef.shape[-1] + 1)),
     )
@@ -144,7 +154,14 @@ def _optimum(problem: Problem, going: Array) -> tuple[Array, Array, Array]:
     none, never = xp.zeros_like(vertex.basic), xp.zeros_like(going)
     signs = sides.signs_at(vertex.coef) * vertex.basic
     start = _Descent(
-        vertex.coef, signs, none, none, 0 * signs, never, 0 * vertex.steps, going & vertex.is_feasible
+        vertex.coef,
+        signs,
+        none,
+        none,
+        0 * signs,
+        never,
+        0 * vertex.steps,
+        going & vertex.is_feasible,
     )
     end = settle(_descend, problem, start, columns=p)
 
@@ -178,11 +195,21 @@ def _inverse(
 
     is_moved = (framed.is_loose | framed.solved.basic) & ~framed.solved.is_pinned(framed.is_loose)
     root = only(is_moved[..., None], slots.put(found.coef[..., k:, :]).mT, 0)
-    root = pad(root, -1, after=max(problem.most_rank - side, 0))[..., : problem.most_rank]
     others = (~is_used[..., :side]).sum(-1, dtype=np.int32)
     rank = found.rank - others - framed.solved.basic.sum(-1, dtype=np.int32)
     identified = join([found.identified[..., :1], slots.put(found.identified[..., 1:]) | ~is_moved])
     return Inverse(root, framed.coef(found.coef[..., :k, :]), xp.maximum(rank, 0), identified)
+
+
+def finished(solved: Solved, spec: Spec, rows: int) -> Solved:
+    """An unscaled answer, from a triangle of so many `rows`. Any root gets its widest shape."""
+    root, sides = solved.factor.root, spec.sides
+    assert sides is not None
+    columns = most_rank(rows, solved.coef.shape[-1], sides, has_ridge=spec.ridge is not None)
+    root = None if root is None else pad(root, -1, after=columns - root.shape[-1])
+    # A bound may have underflowed in the scaled units.
+    coef = sides.for_targets().clip(solved.coef)
+    return solved._replace(coef=coef, factor=solved.factor._replace(root=root))
 
 
 def scaled_sides(spec: Spec, scaling: Scaling) -> Sides:
@@ -217,13 +244,13 @@ def solve_triangle(
     if sides.has_edges:
         least = _least_norm(inverse, framed, sides, coef, signs)
         coef = choose(inverse.rank < count, least, coef)
-        inverse, status = inverse._replace(coef=coef[..., None, :]), status[..., None]
-    else:
-        holds = xp.asarray(framed.solved.for_targets().holds(inverse.coef))
-        status = status_where((~holds & xp.isfinite(inverse.coef).all(-1), Status.INFEASIBLE))
+        inverse = inverse._replace(coef=coef[..., None, :])
+    # Only now do the coefficients show how far constraints that repeat others may disagree.
+    holds = framed.solved.for_targets().holds(inverse.coef) | ~xp.isfinite(inverse.coef).all(-1)
+    is_feasible = (holds | (status != 0)[..., None]) & spec.sides.has_room()[..., None]
+    status = xp.maximum(status[..., None], status_where((~is_feasible, Status.INFEASIBLE)))
 
     solved, total = triangle_solution(reduced, inverse, lengths, count, scaling, spec)
-    status = xp.maximum(status, status_where((~spec.sides.has_room()[..., None], Status.INFEASIBLE)))
     face = Face(signs[..., None, :], sides.has_lasso()[..., None])
     return solved._replace(face=face).with_status(only(is_sound, status, 0)), total
 
@@ -234,5 +261,7 @@ def _least_norm(inverse: Inverse, framed: Framed, sides: Sides, coef: Array, sig
     least = inverse.coef[..., 0, :] + matvec(inverse.root, vecmat(slope, inverse.root))
     least, (low, high) = framed.solved.complete(least), sides.segment(signs)
     inside = clipped(least, low, high)
-    is_inside = (abs(least - inside) <= abs(framed.solved.margin(least, 0 * least, framed.is_loose))).all(-1)
+    is_inside = (
+        abs(least - inside) <= abs(framed.solved.margin(least, 0 * least, framed.is_loose))
+    ).all(-1)
     return choose(is_inside, inside, coef)

@@ -16,7 +16,7 @@ import numpy as np
 from .._kernels import trees
 from .._kernels.arrays import Array, broadcast, constant, join, lift, namespace, nonzero, only
 from .._kernels.loops import fold
-from .._kernels.products import across_matvec, across_vecmat, matmul
+from .._kernels.products import across_matmul, across_matvec, across_vecmat, stored_across
 from .._kernels.settling import settle
 from .sides import Sides
 from .spec import DEFAULT_RCOND_IN_EPS
@@ -98,10 +98,10 @@ class Eliminated(Elimination):
         return gradient - across_vecmat(across_matvec(self.P, gradient), self.E)
 
     def extend_columns(self, root: Array) -> Array:
-        return root - matmul(self.P.mT, matmul(self.E, root))
+        return root - across_matmul(self.P.mT, across_matmul(self.E, root))
 
     def reduce_rows(self, M: Array) -> Array:
-        return M - matmul(matmul(M, self.P.mT), self.E)
+        return M - across_matmul(across_matmul(M, self.P.mT), self.E)
 
     def terms(self, size: Array) -> Array:
         return size + across_vecmat(across_matvec(self.P, size), abs(self.E))
@@ -147,7 +147,9 @@ def eliminate(sides: Sides, is_free: Array, lengths: Array) -> Elimination:
         score = only((free_score > 0).any(-1, keepdims=True), free_score, score)
         has_pivot = (score > 0).any(-1, keepdims=True)
         is_pivot = has_pivot & (columns == score.argmax(-1, keepdims=True))
-        column, column_size = (only(is_pivot[..., None, :], a, 0).sum(-1)[..., None] for a in state[:2])
+        column, column_size = (
+            only(is_pivot[..., None, :], a, 0).sum(-1)[..., None] for a in state[:2]
+        )
         pivot = nonzero(column[..., i, :])
         row, row_size = (a[..., None, :] for a in (row / pivot, row_size / abs(constant(pivot))))
         new_size = xp.maximum(abs(constant(column)) * row_size, column_size * abs(constant(row)))
@@ -159,7 +161,8 @@ def eliminate(sides: Sides, is_free: Array, lengths: Array) -> Elimination:
         return M, size, P | ((rows == i) & is_pivot[..., None, :])
 
     M = xp.broadcast_to(join([sides.A, sides.b[..., None]], core=2), (*batch, m, p + 1))
-    start = M, abs(constant(M)), xp.zeros(M.shape, bool)
+    M = stored_across(M)
+    start = M, abs(constant(M)), xp.zeros_like(M, bool)
     M, size, P = fold(pivot_on, start, xp.arange(m, dtype=np.int32))
     P = P[..., :p]
     return Eliminated(P.any(-2), M[..., :p], M[..., p], P.astype(dtype), tolerance * size)
@@ -170,7 +173,7 @@ class Vertex(NamedTuple):
 
     coef: Array  # [..., p]
     basic: Array  # [..., p]
-    is_feasible: Array  # [...]: whether it satisfies the constraints
+    is_feasible: Array  # [...]: whether it satisfies the constraints that have one
     steps: Array
     going: Array
 
@@ -205,7 +208,7 @@ def _exchange(given: tuple[Sides, Array], state: Vertex) -> Vertex:
     score = helps * abs(row) / nonzero(lengths)
     is_best = (score == score.max(-1, keepdims=True)) | (state.steps > GREEDY_STEPS * p)[..., None]
     basic, steps = (solved.basic & ~leaves) | first(helps & is_best), state.steps + 1
-    is_feasible = ~is_out.any(-1) & solved.holds(coef)
+    is_feasible = ~is_out.any(-1)
     return Vertex(coef, basic, is_feasible, steps, helps.any(-1) & (steps < MAX_STEPS * p))
 
 

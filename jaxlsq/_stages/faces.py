@@ -42,12 +42,10 @@ class Problem(NamedTuple):
     cutoff: Array  # [...]
     sides: Sides
 
-    @property
-    def most_rank(self) -> int:
-        """That of K, on any face."""
-        r, p = self.T.shape[-2:]
-        m = 0 if self.sides.A is None else self.sides.A.shape[-2]
-        return p if self.sqrt_ridge is not None else min(p, r + m)
+
+def most_rank(rows: int, p: int, sides: Sides, *, has_ridge: bool) -> int:
+    """That of K on any face, for a triangle of so many `rows`."""
+    return p if has_ridge else min(p, rows + (0 if sides.A is None else sides.A.shape[-2]))
 
 
 class Slots(NamedTuple):
@@ -92,7 +90,10 @@ class Framed(NamedTuple):
         """The face on which the coefficients that are not free keep their values in `coef`."""
         solved = eliminate(problem.sides, is_free, problem.lengths)
         is_loose, T = is_free & ~solved.basic, problem.T
-        slots, base = Slots.of(solved.basic, is_loose, most), solved.complete(only(~is_free, coef, 0))
+        slots, base = (
+            Slots.of(solved.basic, is_loose, most),
+            solved.complete(only(~is_free, coef, 0)),
+        )
         M, e = [slots.take(T)], [problem.Y - matvec(T, base)[..., None]]
         if problem.sqrt_ridge is not None:
             M.append(diagonal_matrix(slots.take(problem.sqrt_ridge)))
@@ -132,8 +133,9 @@ class Framed(NamedTuple):
         """
         xp, (rows, width), eps = namespace(self.K), self.K.shape[-2:], np.finfo(self.K.dtype).eps
         Q, R = qr(pad(self.K, -2, after=max(width - rows, 0)))
-        R, scales = self.with_unused_slots(R), self.slots.take(problem.scales)
-        least = eps / 2 * xp.maximum(scales, norm(R, -2))
+        R = self.with_unused_slots(R)
+        scales = xp.maximum(self.slots.take(problem.scales), norm(R, -2))
+        least = eps / 2 * scales
         R = R + diagonal_matrix(only(self.is_used & (abs(diagonal(R)) < least), 2 * least, 0))
         W = solve_upper(R, identity_like(R))
         # No row of the inverse is longer than 1/σmin.

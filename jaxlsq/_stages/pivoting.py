@@ -5,8 +5,8 @@ breaks a condition of the optimum (Júdice and Pires). That seldom takes five st
 cycle. So while the count of such coefficients fails to fall, only the first changes (Murty), and
 after `MAX_STEPS` the problem goes to the third rung.
 
-The optimum moves by at most ‖G⁻¹‖ times any error in the gradient, whichever face it lies on. So the
-error estimate of the normal equations holds as it stands, given the inverse of G on the *open*
+The optimum moves by at most ‖G⁻¹‖ times any error in the gradient, whichever face it lies on. So
+the error estimate of the normal equations holds as it stands, given the inverse of G on the *open*
 face, which holds no coefficient.
 """
 
@@ -15,11 +15,11 @@ from typing import NamedTuple
 import numpy as np
 
 from .._kernels import blocks, trees
-from .._kernels.arrays import Array, broadcast, lift, namespace, nonzero, only
+from .._kernels.arrays import Array, broadcast, namespace, nonzero, only
 from .._kernels.factorisations import inverse_cholesky_of_part
 from .._kernels.gram import Moments
-from .._kernels.products import across_dot, across_matvec, across_vecmat, dot, matvec, vecmat
-from .._kernels.settling import settle
+from .._kernels.products import across_matvec, across_vecmat, diagonal, dot, stored_across
+from .._kernels.settling import for_each_mask, settle
 from .elimination import Elimination, eliminate, first
 from .error import Bounds, has_half_digits
 from .newton import Step
@@ -42,7 +42,7 @@ class _Quadratic(NamedTuple):
 
     G: Array  # [..., p, p]
     lengths: Array  # [..., p]: those of the columns
-    start: Array  # [..., p]
+    start: Array | None  # [..., p]; None is zero
     gradient: Array  # [..., p]
     sides: Sides
     # For unit columns, the gradient's rounding is `floor + growth·‖z‖`.
@@ -50,11 +50,14 @@ class _Quadratic(NamedTuple):
     growth: Array  # [...]
 
     def gradient_at(self, coef: Array) -> Array:
-        return self.gradient - across_matvec(self.G, coef - self.start)
+        return self.gradient - across_matvec(self.G, self.change(coef))
+
+    def change(self, coef: Array) -> Array:
+        return coef if self.start is None else coef - self.start
 
     def noise(self, coef: Array) -> Array:
         z = coef * self.lengths
-        size = namespace(z).sqrt(across_dot(z, z))
+        size = namespace(z).sqrt(dot(z, z))
         return (NOISE * (self.floor + self.growth * size))[..., None]
 
 
@@ -64,13 +67,6 @@ class _Factored(NamedTuple):
     root: Array | None  # [..., p, p]
     rank: Array  # [...]
     cond: Array  # [...]
-
-    @classmethod
-    def of(cls, root: Array, is_loose: Array, lengths: Array, *, keep_root: bool) -> _Factored:
-        rank = is_loose.sum(-1, dtype=np.int32)
-        vif = across_dot(root, root) * (lengths * lengths)
-        cond = condition(vif.sum(-1), vif.max(-1), rank.astype(root.dtype))
-        return cls(root if keep_root else None, rank, cond)
 
 
 class _Search(NamedTuple):
@@ -84,27 +80,38 @@ class _Search(NamedTuple):
     going: Array
 
 
-def _root(G: Array, solved: Elimination, is_loose: Array) -> Array:
-    """`root rootᵀ` is the inverse of G on a face. It has a column for each loose coefficient."""
-    reduced = solved.reduce_rows(solved.reduce_rows(G).mT)
-    return solved.extend_columns(inverse_cholesky_of_part(reduced.mT, is_loose))
+def _factor(given: tuple[Array, Array, Sides], is_free: Array) -> tuple[Elimination, _Factored]:
+    """A face, from G, the lengths of the columns, and the side conditions.
+
+    `root rootᵀ` is the inverse of G on it. The root has a column for each loose coefficient.
+    """
+    G, lengths, sides = given
+    solved = eliminate(sides, is_free, lengths)
+    is_loose, reduced = is_free & ~solved.basic, solved.reduce_rows(solved.reduce_rows(G).mT)
+    root = solved.extend_columns(inverse_cholesky_of_part(reduced.mT, is_loose))
+    rank, vif = is_loose.sum(-1, dtype=np.int32), dot(root, root) * diagonal(G)
+    return solved, _Factored(root, rank, condition(vif.sum(-1), vif.max(-1), rank.astype(G.dtype)))
 
 
 def _pivot(problem: _Quadratic, state: _Search) -> _Search:
     xp, sides, lengths = namespace(state.coef), problem.sides, problem.lengths
-    solved = eliminate(sides, state.signs != 0, lengths)
-    is_loose = (state.signs != 0) & ~solved.basic
+    is_free, equations = (
+        state.signs != 0,
+        Sides() if sides.A is None else sides._replace(lasso=None),
+    )
+    solved, factored = for_each_mask(_factor, (problem.G, lengths, equations), is_free)
+    is_loose, root = is_free & ~solved.basic, factored.root
+    assert root is not None
     coef, signs = solved.complete(state.coef), state.signs
     if sides.A is not None:
         signs = only(solved.basic & (signs == 0), sides.signs_at(sides.clip(coef)), signs)
-    root = _root(problem.G, solved, is_loose)
     slope = sides.less_slope(problem.gradient_at(coef), signs)
     coef = solved.complete(coef + across_matvec(root, across_vecmat(slope, root)))
 
     gradient, noise = problem.gradient_at(coef), problem.noise(coef)
     slope = solved.reduce(sides.less_slope(gradient, signs))
     pull = sides.pull(coef, slope, solved.terms(noise * lengths)) * (signs == 0)
-    margin = solved.margin(coef, noise / 2 / lengths, is_loose)
+    margin = solved.margin(coef, noise * (0.5 / lengths), is_loose)
     (low, high), is_free = sides.segment(signs), signs != 0
     under, over = is_free & (coef < low + margin), is_free & (coef > high - margin)
     changes = under | over | (pull != 0)
@@ -113,7 +120,7 @@ def _pivot(problem: _Quadratic, state: _Search) -> _Search:
     chances = only(count < state.fewest, CHANCES, state.chances - 1).astype(np.int32)
     if xp is not np or chances.min() < 0:
         changes = only((chances < 0)[..., None], first(changes), changes)
-    gain = across_dot(coef - problem.start, problem.gradient + gradient)
+    gain = dot(problem.change(coef), problem.gradient + gradient)
     coef = _to_edges(clipped(coef, low, high), changes & under, changes & over, low, high)
     is_optimal = (count == 0) & xp.isfinite(gain) & solved.holds(coef)
     steps = only(is_optimal, 0, only(count == 0, MAX_STEPS, state.steps + 1)).astype(np.int32)
@@ -121,7 +128,7 @@ def _pivot(problem: _Quadratic, state: _Search) -> _Search:
         coef=coef,
         signs=signs * ~changes + pull * changes,
         gain=gain,
-        factored=_Factored.of(root, is_loose, lengths, keep_root=state.factored.root is not None),
+        factored=factored._replace(root=None) if state.factored.root is None else factored,
         steps=steps,
         fewest=xp.minimum(count, state.fewest),
         chances=chances,
@@ -159,23 +166,31 @@ def solve_moments(
     """`normal.solve_moments`, under the side conditions of `spec`."""
     xp, sides, system = namespace(sums.yy), spec.sides, System.of(sums, origin, spec, side=1)
     assert sides is not None
-    G, (xy,), lengths = system.G[0, 0], system.xy, xp.sqrt(system.summed[0])
-    is_free = lift(xp.ones(G.shape[-1], bool), lengths.ndim)
-    solved = eliminate(sides._replace(lower=None, upper=None), is_free, lengths)
-    is_loose, each = ~solved.basic, solved.for_targets()
-    root = _root(G, solved, is_loose)
+    G, xy, lengths = map(stored_across, (system.G[0, 0], system.xy[0], xp.sqrt(system.summed[0])))
+    is_free = xp.ones_like(lengths, bool)
+    solved, factored = _factor((G, lengths, Sides(A=sides.A, b=sides.b)), is_free)
+    is_loose, each, root = ~solved.basic, solved.for_targets(), factored.root
+    assert root is not None
     coef, slope = 0 * lengths[..., None, :], xy
     if sides.A is not None:
         coef = each.complete(coef)
-        slope = xy - matvec(G[..., None, :, :], coef)
-    coef = each.complete(coef + matvec(root[..., None, :, :], vecmat(slope, root[..., None, :, :])))
+        slope = xy - across_matvec(G[..., None, :, :], coef)
+    coef = each.complete(
+        coef + across_matvec(root[..., None, :, :], across_vecmat(slope, root[..., None, :, :]))
+    )
 
     if sides.has_edges:
         variance = dot(root, root)
         is_usable = has_half_digits(dot(variance, lengths * lengths))
         floor = spec.eps * xp.sqrt(sums.yy[..., 0])
         problem = _Quadratic(
-            G, lengths, 0 * lengths, xy[..., 0, :], sides, floor, xp.full_like(is_usable, spec.eps, G.dtype)
+            G,
+            lengths,
+            None,
+            xy[..., 0, :],
+            sides,
+            floor,
+            xp.full_like(is_usable, spec.eps, G.dtype),
         )
         guess = _guess(coef[..., 0, :], variance, sides, broadcast(spec.batch, floor.shape))
         going = is_usable & sides.is_valid() & sides.has_room()
@@ -183,8 +198,7 @@ def solve_moments(
         coef, gain, factored = found.coef[..., None, :], found.gain[..., None], found.factored
         is_optimal, signs = (found.steps < MAX_STEPS)[..., None], sides.face_of(found.coef)
     else:
-        gain = dot(coef, 2 * xy - matvec(G[..., None, :, :], coef))
-        factored = _Factored.of(root, is_loose, xp.sqrt(system.centred[0]), keep_root=keep_root)
+        gain = dot(coef, 2 * xy - across_matvec(G[..., None, :, :], coef))
         is_optimal, signs = xp.asarray(each.holds(coef)), is_free.astype(np.int8)
 
     is_exact = (signs == 0) | solved.is_pinned(is_loose)
@@ -216,7 +230,7 @@ def step(solved: Solved, gradient: Array, bounds: Bounds, spec: Spec) -> Step:
     """The second rung: search again from the true `gradient`, which may change the face."""
     xp, sides, G = namespace(gradient), spec.sides, bounds.gram
     assert sides is not None and G is not None and solved.face is not None
-    coef, lengths = solved.coef[..., 0, :], xp.sqrt(xp.diagonal(G, 0, -2, -1))
+    coef, lengths = solved.coef[..., 0, :], xp.sqrt(diagonal(G))
     # Rounding the residuals only changes y, which G⁻¹ magnifies by no more than its root.
     floor = spec.eps * (solved.residual + bounds.magnitude / xp.sqrt(bounds.inflation))[..., 0]
     problem = _Quadratic(G, nonzero(lengths), coef, gradient[..., 0, :], sides, floor, 0 * floor)

@@ -53,7 +53,8 @@ class Sides(NamedTuple):
 
     def is_valid(self) -> Array:
         """`[...]`: whether no bound is NaN, the rest is finite, and the lasso is not negative."""
-        xp, valid = namespace(*self), np.ones((1,) * len(self.batch), bool)
+        xp = namespace(*self)
+        valid = xp.ones((1,) * len(self.batch), bool)
         if self.has_edges:
             valid = valid & ~xp.isnan(xp.maximum(*self.bounds)).any(-1)
         if self.lasso is not None:
@@ -136,7 +137,7 @@ class Sides(NamedTuple):
         return above * rises + below * (falls & ~rises)
 
 
-def clipped(coef: Array, lower: Array, upper: Array) -> Array:
+def clipped(coef: Array, lower: Array | float, upper: Array | float) -> Array:
     xp = namespace(coef)
     return xp.minimum(xp.maximum(coef, lower), upper)
 

@@ -68,7 +68,8 @@ class Spec:
 
     def is_invalid(self) -> Array:
         """`[...]`: whether a penalty is negative or not finite, or a side condition is unusable."""
-        valid = np.ones(self.min_obs.shape, bool) if self.sides is None else self.sides.is_valid()
+        valid: Array = np.ones(self.min_obs.shape, bool)
+        valid = valid if self.sides is None else self.sides.is_valid()
         if self.ridge is None:
             return ~valid
         return ~(valid & ((self.ridge >= 0) & (self.ridge < np.inf)).all(-1))

@@ -44,7 +44,11 @@ class Deletion(NamedTuple):
         if self.penalty is not None:
             Q, e = join([Q, self.penalty[0]], -2, core=2), join([e, self.penalty[1]])
         mended, free = from_other_rows(Q, e[..., None])
-        e = mended[..., 0] if self.is_balanced is None else only(self.is_balanced[..., None], mended[..., 0], e)
+        e = (
+            mended[..., 0]
+            if self.is_balanced is None
+            else only(self.is_balanced[..., None], mended[..., 0], e)
+        )
         # The factor's error shows in the Gram matrix, whose null directions have no column.
         gram = constant(cross(Q, Q))
         defect = only(gram > 0.5, gram - identity_like(gram), gram)

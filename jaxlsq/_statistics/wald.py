@@ -46,7 +46,7 @@ def contrast_f(solved: Solved, contrasts: Array, values: Array) -> FStatistic:
     U, s, _ = constant_svd(W / size)
     kept = s > cutoff * (s[..., :1] if solved.face is None else 1)
     if solved.face is not None:
-        # What the side conditions fix has no variance. It is left out, unless it is fixed otherwise.
+        # What the side conditions fix has no variance. It drops out if it holds already.
         along = only(kept[..., None, :], U, 0)
         fixed = constant(gap / size - matmul(along, matmul(along.mT, gap / size)))
         is_possible = norm(fixed, -2)[..., 0] <= norm(slack / size[..., 0])
@@ -86,10 +86,12 @@ def overall_f(solved: Solved) -> FStatistic:
 def _sizes_on_face(
     solved: Solved, contrasts: Array, values: Array, length: Array
 ) -> tuple[Array, Array]:
-    """The size `[..., r, 1]` of the terms in each whitened row, and how far from holding is rounding."""
+    """For each row: the size `[..., r, 1]` of its whitened terms, and its gap's rounding."""
     xp, L = namespace(length), abs(lift(contrasts, length.ndim))
     terms = norm(matmul(L[..., int(solved.has_intercept) :], abs(finite_root(solved))))[..., None]
-    reach = dot(L, abs(finite(inference.parameters(solved)))[..., None, :]) + abs(lift(values, L.ndim - 1))
+    reach = dot(L, abs(finite(inference.parameters(solved)))[..., None, :]) + abs(
+        lift(values, L.ndim - 1)
+    )
     return constant((xp.maximum(terms, length), np.finfo(L.dtype).eps ** 0.5 * reach))
 
 

@@ -101,7 +101,9 @@ def inestimable(solved: Solved, rows: Array, centred: Array) -> tuple[Array, Arr
     loose = ~identified(solved)[..., int(solved.has_intercept) :]
     U, s, _ = constant_svd(only(loose[..., None], finite_root(solved), 0))
     spanned = solved.factor.rank - (~loose).sum(-1, dtype=solved.factor.rank.dtype)
-    if solved.face is not None:  # A coefficient that is determined may then add nothing to the rank.
+    if (
+        solved.face is not None
+    ):  # A coefficient that is determined may then add nothing to the rank.
         spanned = (s > eps**0.5 * s[..., :1]).sum(-1)
     column = lift(xp.arange(U.shape[-1]), U.ndim)
     U = lift(only(column < spanned[..., None, None], U, 0), centred.ndim)
