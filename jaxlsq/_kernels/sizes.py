@@ -32,7 +32,7 @@ SYMBOLIC_TILES = 8
 # A traced repair takes about this share of its batch at once, which bounds the work on padding.
 SECOND_RUNG_SHARE, THIRD_RUNG_SHARE, REWEIGHTING_SHARE = 1 / 16, 1 / 128, 1 / 8
 # Each trip of a traced search takes this share of its batch, but at least so many problems.
-SETTLING_SHARE, LEAST_SETTLED = 1 / 8, 128
+SETTLING_SHARE, LEAST_SETTLED = 1 / 8, 1024
 # The arrays of about p × p numbers that the first rung keeps alive for each problem.
 WORKSPACE_MATRICES = 2
 # The workspace of fused loops is still recycled by the allocator at this many tiles.
