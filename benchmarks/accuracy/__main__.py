@@ -14,7 +14,7 @@ import numpy as np
 import jaxlsq
 from jaxlsq import Status
 
-from . import nist, peers, plot, problems, promise, routes
+from . import nist, peers, plot, problems, promise, routes, sides
 
 # Each new number of columns, dtype, driver and method is a compilation, so the sweep crosses
 # every method with the first shapes, and only the default with the rest.
@@ -23,6 +23,9 @@ DEFAULT_ONLY = ((200, 2), (100, 12), (9, 12))
 # Every route takes the first shape. A large batch also takes one too wide to be unrolled.
 ROUTE_SHAPE, ACROSS_SHAPE = (16, 6), (32, 12)
 DRIVERS, DTYPES = ("lstsq", "weighted"), ("float64", "float32")
+VALID = [status for status in Status if status <= Status.NOT_CONVERGED]
+# Problems with side conditions are solved one at a time, and each kind has this many batches.
+SIDES_PER_COUNT = 8
 
 
 def table(header, rows):
@@ -61,6 +64,15 @@ def sweep_routes(names, count, seed):
     return _report("route", record)
 
 
+def sweep_sides(count, seed):
+    """Print the record under side conditions, and return the number of broken promises."""
+    seeds, record = range(seed, seed + SIDES_PER_COUNT * count), {}
+    for kind in sides.KINDS:
+        print(f"side conditions, {kind}", file=sys.stderr)
+        record[kind] = [verdict for each in seeds for verdict in sides.judge(kind, each)]
+    return _report("problems", record, [*VALID, Status.INFEASIBLE], "fits")
+
+
 def _judge(batch, method, route):
     verdicts = promise.judge(batch, method, routes.ROUTES[route])
     for i, verdict in enumerate(verdicts):
@@ -69,8 +81,7 @@ def _judge(batch, method, route):
     return verdicts
 
 
-def _report(title, record):
-    statuses = [s for s in Status if s <= Status.NOT_CONVERGED]
+def _report(title, record, statuses=VALID, counted="problems"):
     rows = [
         [
             name,
@@ -82,7 +93,7 @@ def _report(title, record):
         for name, verdicts in record.items()
     ]
     names = [f"`{status.name}`" for status in statuses]
-    table([title, "problems", *names, "worst error / allowed", "broken promises"], rows)
+    table([title, counted, *names, "worst error / allowed", "broken promises"], rows)
     return sum(row[-1] for row in rows)
 
 
@@ -107,7 +118,7 @@ def nist_table(folder):
 
 def main():
     parser = argparse.ArgumentParser(prog="python -m benchmarks.accuracy", description=__doc__)
-    parser.add_argument("--only", choices=("sweep", "routes", "nist", "plot"))
+    parser.add_argument("--only", choices=("sweep", "routes", "sides", "nist", "plot"))
     parser.add_argument(
         "--route", nargs="+", choices=routes.ROUTES, default=routes.ROUTES, help="default: all"
     )
@@ -120,6 +131,8 @@ def main():
     broken = sweep(args.count, args.seed) if args.only in (None, "sweep") else 0
     if args.only in (None, "routes"):
         broken += sweep_routes(args.route, args.count, args.seed)
+    if args.only in (None, "sides"):
+        broken += sweep_sides(args.count, args.seed)
     if args.only in (None, "nist"):
         if folder := os.environ.get("JAXLSQ_REFERENCE_DATA"):
             nist_table(pathlib.Path(folder))

@@ -16,6 +16,7 @@ _NAMES = [
     "scaling",
     "small",
     "models",
+    "sides",
     "inference",
     "tables",
 ]

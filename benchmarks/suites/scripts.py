@@ -56,6 +56,8 @@ OTHERS = [
         Script(case, "robust", "statsmodels RLM", STATSMODELS, suffix, ROBUST_TOLERANCE)
         for case, suffix in [("fit_robust 2000x5", "_one"), ("fit_robust 500x200x5", "_batch")]
     ),
+    Script("non-negative 100000x50x6", "unmixing", "SciPy nnls loop", ("scipy",)),
+    Script("lasso 5000x100x10", "lasso", "scikit-learn loop", SKLEARN),
     Script("fit_stream 20x200000x16", "stream", "NumPy QR loop"),
     *(
         Script(f"estimator {name} 20000x50", "estimators", "scikit-learn", SKLEARN, suffix)

@@ -3,7 +3,7 @@
 import dataclasses
 import functools
 import math
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any, Literal, cast
 
 import numpy as np
@@ -317,20 +317,12 @@ def fit_stream(
     """
     by_qr = _check(intercept, ridge, cov, min_obs, method, rcond)[0] != METHODS["auto"]
     options.check_missing(missing)
-    stream = iter(_with_progress(chunks, progress))
-    total, index = None, 0
-    try:
-        for chunk in stream:
-            part = chunk if isinstance(chunk, RowSummary) else _of_chunk(chunk, missing, by_qr)
-            total, index = part if total is None else total + part, index + 1
-            if index == 1:  # Otherwise a mistake in these would show only once the stream is spent.
-                SideOptions(bounds, constraints, lasso).read(part._features, part._labels.features)
-    except Exception as error:
-        kept = (
-            "" if total is None else f" This error's .summary holds the {total._rows} rows before."
-        )
-        message = f"chunk {index} of the stream failed: {type(error).__name__}: {error}"
-        raise ChunkError(message.rstrip(".") + "." + kept, index, total) from error
+    total = None
+    for index, total in enumerate(
+        _running_totals(_with_progress(chunks, progress), missing, by_qr)
+    ):
+        if index == 0:  # Otherwise a mistake in these would show only once the stream is spent.
+            SideOptions(bounds, constraints, lasso).read(total._features, total._labels.features)
     if total is None:
         raise ValueError("chunks is empty; if it is a generator, it may have been used up")
     return total.fit(
@@ -344,6 +336,23 @@ def fit_stream(
         method=method,
         rcond=rcond,
     )
+
+
+def _running_totals(
+    chunks: Iterable[Any], missing: MissingOption, by_qr: bool
+) -> Iterator[RowSummary]:
+    stream, total, index = iter(chunks), None, 0
+    try:
+        for chunk in stream:
+            part = chunk if isinstance(chunk, RowSummary) else _of_chunk(chunk, missing, by_qr)
+            total, index = part if total is None else total + part, index + 1
+            yield total
+    except Exception as error:
+        kept = (
+            "" if total is None else f" This error's .summary holds the {total._rows} rows before."
+        )
+        message = f"chunk {index} of the stream failed: {type(error).__name__}: {error}"
+        raise ChunkError(message.rstrip(".") + "." + kept, index, total) from error
 
 
 def _of_chunk(chunk: Any, missing: MissingOption, by_qr: bool) -> RowSummary:

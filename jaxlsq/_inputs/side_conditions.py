@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from .._kernels import trees
-from .._kernels.arrays import Array, is_jax, lift, namespace
+from .._kernels.arrays import Array, finite, is_jax, lift, namespace
 from .._stages.sides import CORE_AXES, Sides
 from .conversion import ArrayInput, as_array
 from .equations import position, read_equations
@@ -17,6 +17,9 @@ from .frames import column_names, index_of
 type ForEach = ArrayInput | Mapping[str, ArrayInput]
 type BoundsOption = tuple[ForEach | None, ForEach | None] | None
 type ConstraintsOption = tuple[ArrayInput, ArrayInput] | str | Sequence[str] | None
+
+# A constraint whose entries lie beyond this power of two, either way, is rescaled.
+ORDINARY_POWER = 32
 
 
 class SideOptions(NamedTuple):
@@ -120,11 +123,11 @@ def _named(argument: str, name: Any, names: Sequence[str]) -> int:
 
 
 def _in_order(name: str, given: Any, array: Array, names: Sequence[str]) -> Array:
-    """The columns of a frame go by name, if they are those of the coefficients."""
+    """The columns of a frame go by name, if any is named as a coefficient is."""
     columns = column_names(given) if array.ndim > 1 else None
-    if columns is None or sorted(columns) != sorted(names):
+    if columns is None or len(columns) != len(names) or set(columns).isdisjoint(names):
         return array
-    return array[..., [_named(name, own, columns) for own in names]]
+    return array[..., np.argsort([_named(name, own, names) for own in columns])]
 
 
 def _constraints(given: Any, names: Sequence[str]) -> tuple[Array | None, Array | None]:
@@ -152,6 +155,10 @@ def _constraints(given: Any, names: Sequence[str]) -> tuple[Array | None, Array 
             f"b of constraints must be a scalar or have shape [..., {m}], got {b.shape}. For one "
             "value per problem, add a last axis of length 1."
         )
+    if m and not is_jax(matrix, b):  # Rows of ordinary size keep their digits in any dtype.
+        power = np.frexp(abs(finite(matrix.astype(float))).max(-1, initial=0))[1]
+        if abs(power).max(initial=0) > ORDINARY_POWER:
+            matrix, b = np.ldexp(matrix, -power[..., None]), np.ldexp(b, -power)
     return (matrix, b) if m else (None, None)
 
 

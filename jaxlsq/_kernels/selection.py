@@ -86,3 +86,8 @@ def middle_values(sizes: Array, count: Array, guess: Array) -> tuple[Array, Arra
     start = jnp.broadcast_arrays(zero, infinity, jnp.abs(guess).view(integer), count > 0)
     end = while_loop(lambda state: state.open.any(), narrow, _Bracket(jnp.int32(0), *start))
     return end.low.view(real), end.high.view(real)
+
+
+def first(flags: Array) -> Array:
+    """`flags` `[..., p]`, with only the first of them set."""
+    return flags & (flags.cumsum(-1, dtype=np.int32) == 1)

@@ -74,3 +74,9 @@ def with_leaves[T](like: T, new: Iterable[Any]) -> T:
     """The tree that has the structure of `like`, and these leaves."""
     remaining = iter(new)
     return map(lambda _: next(remaining), like)
+
+
+def with_axis[T](tree: T, axis: int) -> T:
+    """`tree`, with a new axis of length 1 at this place in each array."""
+    index = (*[slice(None)] * axis, None)
+    return map(lambda a: a[index], tree)

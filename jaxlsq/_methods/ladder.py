@@ -23,7 +23,7 @@ from .._kernels.gram import Moments
 from .._kernels.products import diagonal
 from .._runners.runner import Runner, Work
 from .._sources.dense import Dense
-from .._stages import descent, error, newton, normal, pivoting, qr, refinement, wide
+from .._stages import error, newton, normal, pivoting, qr, refinement, side_qr, wide
 from .._stages.error import Bounds, Goal, Need, Summing
 from .._stages.narrowing import Narrowed
 from .._stages.rows import Origin
@@ -125,7 +125,6 @@ class Ladder:
             return solved, run.read(needs) >= (Need.RSS if has_second else Need.STEP)
         # A compiled call would spend a fifth of its time on handing out a small factor.
         is_cheap = has_second and run.compiles and source.features <= sizes.FUSED_COLUMNS
-        is_cheap = is_cheap and source.spec.sides is None
         hands_on = has_second and (keep is Keep.COVARIANCE or not is_cheap)
         solved, needs, bounds = run.call(_first_rung, goal=self.goal, keep=keep, hands_on=hands_on)
         needs = run.read(needs)
@@ -166,10 +165,7 @@ def judged(
 ) -> tuple[Solved, Bounds, Array]:
     """The solution, its bounds, and `[..., k]` its `Need`."""
     xp, spec = namespace(sums.yy), source.spec
-    if spec.sides is None:
-        solved, bounds = normal.solve_moments(sums, origin, spec)
-    else:
-        solved, bounds = pivoting.solve_moments(sums, origin, spec, keep_root=keep_root)
+    solved, bounds = _solve_moments(sums, origin, spec, keep_root=keep_root)
     if goal is None:
         needs = xp.full(solved.status.shape, Need.QR)
     else:
@@ -188,6 +184,14 @@ def judged(
     return solved.with_status(status), bounds, only(status == 0, needs, Need.NOTHING)
 
 
+def _solve_moments(
+    sums: Moments, origin: Origin | None, spec: Spec, *, keep_root: bool
+) -> tuple[Solved, Bounds]:
+    if spec.sides is None:
+        return normal.solve_moments(sums, origin, spec)
+    return pivoting.solve_moments(sums, origin, spec, keep_root=keep_root)
+
+
 def _by_rows(source: Dense, *, with_root: bool) -> tuple[Solved, Array]:
     solved, done = wide.solve_by_rows(source.rows, source.spec, with_root=with_root)
     too_few = source.spec.too_few(solved.factor.nobs[..., 0])[..., None]
@@ -198,7 +202,7 @@ def _second_rung(
     source: Dense, first: tuple[Solved, Bounds] | None, needs: Array, *, goal: Goal, keep: Keep
 ) -> tuple[Solved, Array]:
     xp, spec, stepping = namespace(needs), source.spec, needs == Need.STEP
-    solved, bounds = first or normal.solve_moments(*source.moments(), spec)
+    solved, bounds = first or _solve_moments(*source.moments(), spec, keep_root=True)
     search = functools.partial(pivoting.step, bounds=bounds, spec=spec)
     move = search if spec.has_edges else newton.along_root
     stepped = newton.take_step(solved, source.gradient(solved), spec.ridge, bounds.total, move)
@@ -224,14 +228,14 @@ def _third_rung(source: HasTriangle, *, ladder: Ladder, keep: Keep) -> Solved:
         solved = scaling.unscale(narrow.widen(solved, scaling))
         return wide.with_narrow_root(solved, source.rows, spec).trimmed(keep)
     T, scaling = source.triangle()
-    solve = qr.solve_triangle if spec.sides is None else descent.solve_triangle
+    solve = qr.solve_triangle if spec.sides is None else side_qr.solve_triangle
     solved, total = solve(T, scaling, spec, always_svd=ladder.always_svd)
     if ladder.slack is not None and isinstance(source, Refinable):
         gradient_at = functools.partial(source.exact_gradient, scaling)
-        sides = None if spec.sides is None else descent.scaled_sides(spec, scaling)
+        sides = None if spec.sides is None else side_qr.scaled_sides(spec, scaling)
         solved = refinement.refine(gradient_at, solved, total, scaling, spec, ladder.slack, sides)
     solved = scaling.unscale(solved).trimmed(keep)
-    return solved if spec.sides is None else descent.finished(solved, spec, T.shape[-2])
+    return solved if spec.sides is None else side_qr.finished(solved, spec, T.shape[-2])
 
 
 def _give_up(run: Runner, solved: Solved, flags: Array) -> Solved:

@@ -25,13 +25,13 @@ class Chart:
     solved: Elimination
     is_loose: Array  # [..., p]
     held: Array  # [..., p]: the edges that hold coefficients, and zeros for the rest
-    slope: Array  # [..., p]: what the lasso adds to g
+    slope: Array  # [..., p]: what the lasso takes from g
 
     @classmethod
     def of(cls, solved: Solved, sides: Sides) -> Chart:
         assert solved.face is not None and solved.factor.root is not None
         signs, coef = solved.face.signs, constant(solved.coef)
-        sides = sides.where(sides.is_valid() & sides.has_room()).for_targets()
+        sides = sides.usable().for_targets()
         # The longer a row of the root, the shorter its column.
         lengths = 1 / nonzero(norm(finite(constant(solved.factor.root))))
         eliminated, held = eliminate(sides, signs != 0, lengths), jnp.zeros_like(signs, coef.dtype)
@@ -39,8 +39,7 @@ class Chart:
             lower, upper = sides.bounds
             held = only(coef == lower, lower, only(coef == upper, upper, 0))
             held = only(signs == 0, finite(held), 0)
-        slope = sides.less_slope(jnp.zeros_like(held), signs)
-        return cls(eliminated, (signs != 0) & ~eliminated.basic, held, slope)
+        return cls(eliminated, (signs != 0) & ~eliminated.basic, held, sides.slope(signs))
 
     def coef(self, z: Array) -> Array:
         return self.solved.complete(only(self.is_loose, z, self.held))
@@ -66,7 +65,7 @@ class OnFace:
 
     def gradient(self, z: Array) -> Array:
         chart = self.chart
-        return chart.loose(chart.solved.reduce(self.design.gradient(chart.coef(z)) + chart.slope))
+        return chart.loose(chart.solved.reduce(self.design.gradient(chart.coef(z)) - chart.slope))
 
     def gram(self, v: Array) -> Array:
         chart = self.chart

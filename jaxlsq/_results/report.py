@@ -228,13 +228,19 @@ def _on_sides(solved: Solved, about: About) -> Iterator[str]:
 
 def _on_one(solved: Solved, about: About) -> Iterator[str]:
     if solved.status == Status.RANK_DEFICIENT:
-        rank, size = inference.rank(solved), len(param_names(solved, about))
+        rank = inference.rank(solved)
+        size = len(param_names(solved, about)) - inference.active(solved).sum()
         cause = "There are too few rows" if solved.factor.nobs <= rank else "Columns are collinear"
         choice = "the smallest values that fit" if solved.face is None else "one of the optima"
         yield (
             f"{cause} (rank {rank} of {size}): the data do not determine "
             f"{_undetermined(solved, about)}. For those, params holds {choice}."
         )
+    is_testable = (
+        about.cov is not None and solved.face is not None and inference.df_tests(solved) > 0
+    )
+    if is_testable and np.isnan(f_test(solved, about, None, 0).statistic):
+        yield "There is no F test: the side conditions rule out its hypothesis, or leave none."
     if inference.df_resid(solved) == 0:
         yield "No residual degrees of freedom are left, so there are no standard errors."
     elif np.isnan(np.asarray(solved.unexplained)):

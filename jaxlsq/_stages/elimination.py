@@ -4,26 +4,38 @@ Gauss and Jordan turn `A β = b` into `E β = f`, where each row of E has a 1 fo
 coefficient and 0 for those of other rows. Any values of the rest then give one β that satisfies the
 constraints. A row that repeats others gets no basic coefficient.
 
-What cancels to rounding becomes an exact zero. It is judged against the size of its own terms, so
-neither the scale of a row nor that of a column matters.
+The result is exact for a system within eps·S of `[A b]`, where S holds the largest term that each
+entry met. With `T [A b] = [E f]`, it therefore errs by up to eps·|T|·S. That decides whether a row
+repeats others, and whether a coefficient lies on an edge. An entry becomes an exact zero only if it
+is rounding beside its own terms, which disturbs the constraints no more than rounding does. All
+these tests go entry by entry, so neither the scale of a row nor that of a column matters.
 """
 
 import dataclasses
+import functools
 from typing import NamedTuple, Self
 
 import numpy as np
 
 from .._kernels import trees
-from .._kernels.arrays import Array, broadcast, constant, join, lift, namespace, nonzero, only
+from .._kernels.arrays import Array, broadcast, constant, join, lift, namespace, nonzero, only, pad
 from .._kernels.loops import fold
-from .._kernels.products import across_matmul, across_matvec, across_vecmat, stored_across
-from .._kernels.settling import settle
-from .sides import Sides
+from .._kernels.products import (
+    across_matmul,
+    across_matvec,
+    across_vecmat,
+    identity_like,
+    stored_across,
+)
+from .._kernels.selection import first
+from .error import PROMISE
+from .sides import Sides, clipped
 from .spec import DEFAULT_RCOND_IN_EPS
 
-# The search for a feasible point takes the largest pivot for so many steps a coefficient, and then
-# Bland's rule, which is slower but cannot cycle. It gives up after the second number.
-GREEDY_STEPS, MAX_STEPS = 2, 64
+# How far rounding may move a basic coefficient, in eps of the sum of all the terms behind it.
+ROUNDING = 4
+# How far a constraint may be from holding, in eps of its terms, as the promise allows coefficients.
+SLACK = PROMISE
 
 
 @trees.register
@@ -34,8 +46,7 @@ class Elimination:
     basic: Array  # [..., p]
 
     def for_targets(self) -> Self:
-        index = (*[slice(None)] * (self.basic.ndim - 1), None)
-        return trees.map(lambda a: a[index], self)
+        return trees.with_axis(self, self.basic.ndim - 1)
 
     def complete(self, coef: Array) -> Array:
         """`coef`, with the basic coefficients that satisfy the constraints."""
@@ -69,12 +80,20 @@ class Elimination:
         """
         return noise
 
-    def holds(self, coef: Array) -> Array | bool:
-        """`[...]`: whether `coef` satisfies every constraint, up to rounding."""
-        return True
+    def within(self, coef: Array, low: Array, high: Array, is_loose: Array) -> Array:
+        """`coef`, clipped. What is pinned within rounding of an edge is put on it."""
+        return clipped(coef, low, high)
 
     def is_pinned(self, is_loose: Array) -> Array:
         return self.basic
+
+    def is_consistent(self, coef: Array) -> Array | bool:
+        """`[...]`: whether rows that repeat others agree with them at `coef`, up to rounding."""
+        return True
+
+    def holds(self, coef: Array) -> Array | bool:
+        """`[...]`: whether `coef` satisfies the constraints as they were given, up to rounding."""
+        return True
 
 
 @trees.register
@@ -86,6 +105,8 @@ class Eliminated(Elimination):
     f: Array  # [..., m]
     P: Array  # [..., m, p]: 1 at the basic coefficient of each row that has one
     noise: Array  # [..., m, p + 1]: the rounding in E and f
+    given: Array  # [..., m, p + 1]: `[A b]`
+    S: Array  # [..., m, p + 1]
 
     def complete(self, coef: Array) -> Array:
         others = only(~self.basic, coef, 0)
@@ -107,19 +128,45 @@ class Eliminated(Elimination):
         return size + across_vecmat(across_matvec(self.P, size), abs(self.E))
 
     def rounding(self, coef: Array) -> Array:
-        """`[..., m]`: that of `E coef − f`."""
-        return across_matvec(self.noise[..., :-1], abs(coef)) + self.noise[..., -1]
+        """`[..., p]`: that of the basic coefficients."""
+        return across_vecmat(_sum_of_terms(self.noise, coef), self.P)
 
     def margin(self, coef: Array, noise: Array, is_loose: Array) -> Array:
-        rounding = across_vecmat(self.rounding(coef), self.P)
-        return only(self.is_pinned(is_loose), -rounding, only(self.basic, rounding, noise))
+        own = (
+            ROUNDING
+            * np.finfo(coef.dtype).eps
+            * across_vecmat(across_matvec(abs(self.E), abs(coef)), self.P)
+        )
+        return only(self.is_pinned(is_loose), -self.rounding(coef), only(self.basic, own, noise))
 
-    def holds(self, coef: Array) -> Array:
-        return (abs(across_matvec(self.E, coef) - self.f) <= 2 * self.rounding(coef)).all(-1)
+    def within(self, coef: Array, low: Array, high: Array, is_loose: Array) -> Array:
+        reach = self.rounding(coef) * self.is_pinned(is_loose)
+        return only(coef <= low + reach, low, only(coef >= high - reach, high, coef))
 
     def is_pinned(self, is_loose: Array) -> Array:
         is_still = ~((self.E != 0) & is_loose[..., None, :]).any(-1, keepdims=True)
         return ((self.P != 0) & is_still).any(-2)
+
+    def is_consistent(self, coef: Array) -> Array:
+        miss, allowed = abs(across_matvec(self.E, coef) - self.f), _sum_of_terms(self.noise, coef)
+        return ((miss <= DEFAULT_RCOND_IN_EPS / ROUNDING * allowed) | (self.P != 0).any(-1)).all(-1)
+
+    def holds(self, coef: Array) -> Array:
+        miss = abs(across_matvec(self.given[..., :-1], coef) - self.given[..., -1])
+        return (miss <= SLACK * np.finfo(coef.dtype).eps * _sum_of_terms(self.S, coef)).all(-1)
+
+
+def _sum_of_terms(sizes: Array, coef: Array) -> Array:
+    """`sizes·|[coef, 1]|`."""
+    return across_matvec(sizes[..., :-1], abs(coef)) + sizes[..., -1]
+
+
+class _Tableau(NamedTuple):
+    M: Array  # [..., m, p + 1]: `[E f]` so far
+    T: Array  # [..., m, m]
+    size: Array  # [..., m, p + 1]: the largest term that each entry of M has met
+    S: Array  # [..., m, p + 1]: that, for each row when its turn came
+    P: Array  # [..., m, p + 1]
 
 
 def eliminate(sides: Sides, is_free: Array, lengths: Array) -> Elimination:
@@ -132,86 +179,42 @@ def eliminate(sides: Sides, is_free: Array, lengths: Array) -> Elimination:
     if sides.A is None or sides.b is None:
         return Elimination(xp.zeros((*[1] * (is_free.ndim - 1), is_free.shape[-1]), bool))
     (m, p), dtype = sides.A.shape[-2:], sides.A.dtype
-    tolerance = DEFAULT_RCOND_IN_EPS * float(np.finfo(dtype).eps)
     can_move = sides.bounds[0] < sides.bounds[1] if sides.has_edges else True
     weight = only(can_move, 1 / nonzero(constant(lengths)), 0)
     batch = broadcast(sides.A.shape[:-2], sides.b.shape[:-1], is_free.shape[:-1], weight.shape[:-1])
-    rows = lift(xp.arange(m, dtype=np.int32)[:, None], len(batch) + 2)
-    columns = lift(xp.arange(p + 1, dtype=np.int32), len(batch) + 1)
 
-    def pivot_on(state: tuple[Array, Array, Array], i: Array) -> tuple[Array, Array, Array]:
-        M, size, P = state
-        row, row_size = M[..., i, :], size[..., i, :]
-        score = abs(constant(row[..., :p])) * weight
-        free_score = score * is_free
-        score = only((free_score > 0).any(-1, keepdims=True), free_score, score)
-        has_pivot = (score > 0).any(-1, keepdims=True)
-        is_pivot = has_pivot & (columns == score.argmax(-1, keepdims=True))
-        column, column_size = (
-            only(is_pivot[..., None, :], a, 0).sum(-1)[..., None] for a in state[:2]
-        )
-        pivot = nonzero(column[..., i, :])
-        row, row_size = (a[..., None, :] for a in (row / pivot, row_size / abs(constant(pivot))))
-        new_size = xp.maximum(abs(constant(column)) * row_size, column_size * abs(constant(row)))
-        size = only(rows == i, row_size, xp.maximum(size, new_size))
-        M = only(rows == i, row, M - column * row)
-        # A quotient may be approximate, but a basic column must be exact.
-        M = only(is_pivot[..., None, :], (rows == i).astype(dtype), M)
-        M = M - only(abs(M) <= tolerance * size, constant(M), 0)
-        return M, size, P | ((rows == i) & is_pivot[..., None, :])
-
-    M = xp.broadcast_to(join([sides.A, sides.b[..., None]], core=2), (*batch, m, p + 1))
-    M = stored_across(M)
-    start = M, abs(constant(M)), xp.zeros_like(M, bool)
-    M, size, P = fold(pivot_on, start, xp.arange(m, dtype=np.int32))
-    P = P[..., :p]
-    return Eliminated(P.any(-2), M[..., :p], M[..., p], P.astype(dtype), tolerance * size)
+    given = join([sides.A, sides.b[..., None]], core=2)
+    M = stored_across(xp.broadcast_to(given, (*batch, m, p + 1)))
+    size, T = abs(constant(M)), stored_across(identity_like(M))
+    step = functools.partial(_pivot_on_row, pad(weight, -1, after=1), pad(is_free, -1, after=1))
+    start = _Tableau(M, T, size, size, xp.zeros_like(size))
+    M, T, _, S, P = fold(step, start, xp.arange(m, dtype=np.int32))
+    noise = ROUNDING * np.finfo(dtype).eps * across_matmul(abs(T), S)
+    return Eliminated((P[..., :p] != 0).any(-2), M[..., :p], M[..., p], P[..., :p], noise, given, S)
 
 
-class Vertex(NamedTuple):
-    """A point within the bounds, and which of its coefficients are basic."""
+def _pivot_on_row(weight: Array, is_free: Array, tableau: _Tableau, i: Array) -> _Tableau:
+    (M, T, size, S, P), xp = tableau, namespace(tableau.M)
+    tolerance = DEFAULT_RCOND_IN_EPS * float(np.finfo(M.dtype).eps)
+    is_own = lift(xp.arange(M.shape[-2], dtype=np.int32)[:, None] == i, M.ndim)
+    S, row = only(is_own, size, S), M[..., i, :]
 
-    coef: Array  # [..., p]
-    basic: Array  # [..., p]
-    is_feasible: Array  # [...]: whether it satisfies the constraints that have one
-    steps: Array
-    going: Array
+    noise = across_vecmat(abs(T[..., i, :]), S)
+    noise = noise + across_vecmat(across_matvec(P, noise), abs(constant(M)))
+    score = only(abs(row) > tolerance * noise, abs(constant(row)) * weight, 0)
+    has_free = (score * is_free > 0).any(-1, keepdims=True)
+    score = only(has_free, score * is_free, score)
+    is_pivot = first((score > 0) & (score == score.max(-1, keepdims=True)))
+    # If a held coefficient has to be basic, no free one may move it.
+    row = row - only(is_free & ~has_free, constant(row), 0)
 
-    @property
-    def gave_up(self) -> Array:
-        return ~self.is_feasible & (self.steps >= MAX_STEPS * self.coef.shape[-1])
-
-
-def feasible_point(sides: Sides, lengths: Array) -> Vertex:
-    """By the dual simplex method with no objective, from the point nearest zero.
-
-    A basic coefficient that passes a bound is held there, and another that can make up for it takes
-    its place. If there is none, its row of E proves that no point satisfies the conditions.
-    """
-    xp, p = namespace(lengths), lengths.shape[-1]
-    batch = broadcast(sides.batch, lengths.shape[:-1])
-    coef, going = sides.clip(xp.zeros((*batch, p), lengths.dtype)), xp.ones(batch, bool)
-    start = Vertex(coef, xp.zeros(coef.shape, bool), going, xp.zeros(batch, np.int32), going)
-    return start if sides.A is None else settle(_exchange, (sides, lengths), start, columns=p)
-
-
-def _exchange(given: tuple[Sides, Array], state: Vertex) -> Vertex:
-    (sides, lengths), xp, p = given, namespace(state.coef), state.coef.shape[-1]
-    solved = eliminate(sides, state.basic, lengths)
-    assert isinstance(solved, Eliminated)
-    (lower, upper), wanted = sides.bounds, solved.complete(state.coef)
-    coef = sides.clip(wanted)
-    is_out = abs(wanted - coef) > across_vecmat(solved.rounding(wanted), solved.P)
-    leaves = first(is_out)
-    row = across_vecmat(across_matvec(solved.P, leaves * xp.sign(wanted - coef)), solved.E)
-    helps = ~solved.basic & (((row > 0) & (coef < upper)) | ((row < 0) & (coef > lower)))
-    score = helps * abs(row) / nonzero(lengths)
-    is_best = (score == score.max(-1, keepdims=True)) | (state.steps > GREEDY_STEPS * p)[..., None]
-    basic, steps = (solved.basic & ~leaves) | first(helps & is_best), state.steps + 1
-    is_feasible = ~is_out.any(-1)
-    return Vertex(coef, basic, is_feasible, steps, helps.any(-1) & (steps < MAX_STEPS * p))
-
-
-def first(flags: Array) -> Array:
-    """`flags` `[..., p]`, with only the first of them set."""
-    return flags & (flags.cumsum(-1, dtype=np.int32) == 1)
+    column = only(is_pivot[..., None, :], M, 0).sum(-1, keepdims=True)
+    pivot = nonzero(column[..., i, :])[..., None]
+    row, own = row[..., None, :] / pivot, T[..., i, :][..., None, :] / constant(pivot)
+    terms = column * row
+    M, T = only(is_own, row, M - terms), only(is_own, own, T - constant(column) * own)
+    size = constant(only(is_own, size / abs(pivot), xp.maximum(size, abs(terms))))
+    # A quotient may be approximate, but a basic column must be exact.
+    M = only(is_pivot[..., None, :], is_own.astype(M.dtype), M)
+    M = M - only((abs(M) <= tolerance * size) & ~is_pivot[..., None, :] & (P == 0), constant(M), 0)
+    return _Tableau(M, T, size, S, P + is_own * is_pivot[..., None, :])

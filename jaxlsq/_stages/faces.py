@@ -17,6 +17,7 @@ from typing import NamedTuple
 import numpy as np
 
 from .._kernels.arrays import Array, is_jax, join, lift, namespace, nonzero, only, pad
+from .._kernels.doubled import times_power_of_two
 from .._kernels.factorisations import qr, solve_upper
 from .._kernels.products import (
     diagonal,
@@ -41,6 +42,8 @@ class Problem(NamedTuple):
     scales: Array  # [..., p]: what the rank rule divides them by
     cutoff: Array  # [...]
     sides: Sides
+    # [..., k]: if targets have units of their own, the power of two that takes b to each.
+    powers: Array | None
 
 
 def most_rank(rows: int, p: int, sides: Sides, *, has_ridge: bool) -> int:
@@ -83,31 +86,29 @@ class Framed(NamedTuple):
     solved: Elimination
     slots: Slots
     is_loose: Array  # [..., p]
-    base: Array  # [..., p]
+    base: Array  # [..., k, p]
 
     @classmethod
     def of(cls, problem: Problem, coef: Array, is_free: Array, most: int) -> Framed:
         """The face on which the coefficients that are not free keep their values in `coef`."""
         solved = eliminate(problem.sides, is_free, problem.lengths)
         is_loose, T = is_free & ~solved.basic, problem.T
-        slots, base = (
-            Slots.of(solved.basic, is_loose, most),
-            solved.complete(only(~is_free, coef, 0)),
-        )
-        M, e = [slots.take(T)], [problem.Y - matvec(T, base)[..., None]]
+        slots = Slots.of(solved.basic, is_loose, most)
+        base = solved.complete(only(~is_free, coef, 0))[..., None, :]
+        if problem.powers is not None:
+            base = times_power_of_two(base, problem.powers[..., None])
+        M, e = [slots.take(T)], [problem.Y - matvec(T[..., None, :, :], base).mT]
         if problem.sqrt_ridge is not None:
             M.append(diagonal_matrix(slots.take(problem.sqrt_ridge)))
-            e.append(-slots.take(problem.sqrt_ridge * base)[..., None])
+            e.append(-slots.take(problem.sqrt_ridge[..., None, :] * base).mT)
         K, top = join(M, -2, core=2), 0
         if isinstance(solved, Eliminated):
             top = min(solved.E.shape[-2], K.shape[-1])
             E = matmul(slots.take(solved.P).mT[..., :top, :], slots.take(solved.E))
             D = slots.take(only(solved.basic, nonzero(problem.lengths), 0))[..., :top, None]
             K = join([D * E, K - matmul(K[..., :top], E)], -2, core=2)
-            e.insert(0, D * slots.take(base)[..., :top, None])
+            e.insert(0, D * slots.take(base).mT[..., :top, :])
         K = only(slots.take(is_loose | solved.basic)[..., None, :], K, 0)
-        xp, k = namespace(K), problem.Y.shape[-1]
-        e = [xp.broadcast_to(part, (*part.shape[:-1], k)) for part in e]
         return cls(K, join(e, -2, core=2), top, solved, slots, is_loose, base)
 
     @property
@@ -117,8 +118,8 @@ class Framed(NamedTuple):
 
     def coef(self, values: Array) -> Array:
         """`[..., k, p]`: all the coefficients, from the `values` `[..., k, width]` of the loose."""
-        coef = only(self.is_loose[..., None, :], self.slots.put(values), self.base[..., None, :])
-        return self.solved.for_targets().complete(coef)
+        loose = only(self.is_loose[..., None, :], self.slots.put(values), 0)
+        return self.base + self.solved.for_targets().extend(loose)
 
     def with_unused_slots(self, R: Array) -> Array:
         """The triangle of K, with a 1 for each unused slot, so that those cost it no rank."""

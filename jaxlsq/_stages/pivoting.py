@@ -19,14 +19,15 @@ from .._kernels.arrays import Array, broadcast, namespace, nonzero, only
 from .._kernels.factorisations import inverse_cholesky_of_part
 from .._kernels.gram import Moments
 from .._kernels.products import across_matvec, across_vecmat, diagonal, dot, stored_across
+from .._kernels.selection import first
 from .._kernels.settling import for_each_mask, settle
-from .elimination import Elimination, eliminate, first
+from .elimination import Elimination, eliminate
 from .error import Bounds, has_half_digits
 from .newton import Step
 from .normal import Answer, System
 from .rank import condition
 from .rows import Origin
-from .sides import Sides, clipped
+from .sides import Sides
 from .solved import Face, Solved
 from .spec import Spec
 
@@ -93,6 +94,11 @@ def _factor(given: tuple[Array, Array, Sides], is_free: Array) -> tuple[Eliminat
     return solved, _Factored(root, rank, condition(vif.sum(-1), vif.max(-1), rank.astype(G.dtype)))
 
 
+def _newton_step(solved: Elimination, root: Array, coef: Array, slope: Array) -> Array:
+    """The minimum of a face, from the `slope` at a point on it."""
+    return solved.complete(coef + across_matvec(root, across_vecmat(slope, root)))
+
+
 def _pivot(problem: _Quadratic, state: _Search) -> _Search:
     xp, sides, lengths = namespace(state.coef), problem.sides, problem.lengths
     is_free, equations = (
@@ -106,7 +112,7 @@ def _pivot(problem: _Quadratic, state: _Search) -> _Search:
     if sides.A is not None:
         signs = only(solved.basic & (signs == 0), sides.signs_at(sides.clip(coef)), signs)
     slope = sides.less_slope(problem.gradient_at(coef), signs)
-    coef = solved.complete(coef + across_matvec(root, across_vecmat(slope, root)))
+    coef = _newton_step(solved, root, coef, slope)
 
     gradient, noise = problem.gradient_at(coef), problem.noise(coef)
     slope = solved.reduce(sides.less_slope(gradient, signs))
@@ -121,7 +127,9 @@ def _pivot(problem: _Quadratic, state: _Search) -> _Search:
     if xp is not np or chances.min() < 0:
         changes = only((chances < 0)[..., None], first(changes), changes)
     gain = dot(problem.change(coef), problem.gradient + gradient)
-    coef = _to_edges(clipped(coef, low, high), changes & under, changes & over, low, high)
+    coef = _to_edges(
+        solved.within(coef, low, high, is_loose), changes & under, changes & over, low, high
+    )
     is_optimal = (count == 0) & xp.isfinite(gain) & solved.holds(coef)
     steps = only(is_optimal, 0, only(count == 0, MAX_STEPS, state.steps + 1)).astype(np.int32)
     return _Search(
@@ -160,6 +168,14 @@ def _search(
     return settle(_pivot, problem, start, columns=p)
 
 
+class _Found(NamedTuple):
+    coef: Array  # [..., k, p]
+    gain: Array  # [..., k]
+    is_optimal: Array  # [..., k]
+    signs: Array  # [..., p]
+    factored: _Factored
+
+
 def solve_moments(
     sums: Moments, origin: Origin | None, spec: Spec, *, keep_root: bool
 ) -> tuple[Solved, Bounds]:
@@ -167,62 +183,52 @@ def solve_moments(
     xp, sides, system = namespace(sums.yy), spec.sides, System.of(sums, origin, spec, side=1)
     assert sides is not None
     G, xy, lengths = map(stored_across, (system.G[0, 0], system.xy[0], xp.sqrt(system.summed[0])))
-    is_free = xp.ones_like(lengths, bool)
-    solved, factored = _factor((G, lengths, Sides(A=sides.A, b=sides.b)), is_free)
-    is_loose, each, root = ~solved.basic, solved.for_targets(), factored.root
-    assert root is not None
-    coef, slope = 0 * lengths[..., None, :], xy
-    if sides.A is not None:
-        coef = each.complete(coef)
-        slope = xy - across_matvec(G[..., None, :, :], coef)
-    coef = each.complete(
-        coef + across_matvec(root[..., None, :, :], across_vecmat(slope, root[..., None, :, :]))
+    solved, factored = _factor(
+        (G, lengths, Sides(A=sides.A, b=sides.b)), xp.ones_like(lengths, bool)
     )
+    root, each = factored.root, solved.for_targets()
+    assert root is not None
 
+    # The minimum of the open face, which is the answer unless there are edges.
+    coef = each.complete(0 * lengths[..., None, :])
+    slope = xy if sides.A is None else xy - across_matvec(G[..., None, :, :], coef)
+    coef = _newton_step(each, root[..., None, :, :], coef, slope)
     if sides.has_edges:
-        variance = dot(root, root)
-        is_usable = has_half_digits(dot(variance, lengths * lengths))
+        eps = xp.full(lengths.shape[:-1], spec.eps, G.dtype)
         floor = spec.eps * xp.sqrt(sums.yy[..., 0])
-        problem = _Quadratic(
-            G,
-            lengths,
-            None,
-            xy[..., 0, :],
-            sides,
-            floor,
-            xp.full_like(is_usable, spec.eps, G.dtype),
-        )
-        guess = _guess(coef[..., 0, :], variance, sides, broadcast(spec.batch, floor.shape))
-        going = is_usable & sides.is_valid() & sides.has_room()
-        found = _search(problem, *guess, going, keep_root=keep_root)
-        coef, gain, factored = found.coef[..., None, :], found.gain[..., None], found.factored
-        is_optimal, signs = (found.steps < MAX_STEPS)[..., None], sides.face_of(found.coef)
+        problem = _Quadratic(G, lengths, None, xy[..., 0, :], sides, floor=floor, growth=eps)
+        found = _from_open_face(problem, coef[..., 0, :], dot(root, root), keep_root=keep_root)
     else:
         gain = dot(coef, 2 * xy - across_matvec(G[..., None, :, :], coef))
-        is_optimal, signs = xp.asarray(each.holds(coef)), is_free.astype(np.int8)
+        found = _Found(coef, gain, xp.asarray(each.holds(coef)), sides.face_of(lengths), factored)
 
-    is_exact = (signs == 0) | solved.is_pinned(is_loose)
-    answer = Answer(blocks.Root({(0, 0): root}, 1), [coef], gain, is_exact, solved.basic.sum(-1))
-    result, bounds = system.measured(answer)
-    bounds = bounds._replace(magnitude=only(is_optimal, bounds.magnitude), gram=G)
-    return _on_face(result, factored, Face(signs, sides.has_lasso())), bounds
+    is_exact = (found.signs == 0) | solved.is_pinned(~solved.basic)
+    inverse, constraints = blocks.Root({(0, 0): root}, 1), solved.basic.sum(-1)
+    result, bounds = system.measured(
+        Answer(inverse, [found.coef], found.gain, is_exact, constraints)
+    )
+    bounds = bounds._replace(magnitude=only(found.is_optimal, bounds.magnitude), gram=G)
+    return _on_face(result, found.factored, Face(found.signs, sides.has_lasso())), bounds
 
 
-def _guess(
-    coef: Array, variance: Array, sides: Sides, batch: tuple[int, ...]
-) -> tuple[Array, Array]:
-    """Where each coefficient would end from the open face, if it alone had an edge."""
-    xp = namespace(coef)
+def _from_open_face(
+    problem: _Quadratic, coef: Array, variance: Array, *, keep_root: bool
+) -> _Found:
+    """Search from its minimum `coef`, given the diagonal of its inverse."""
+    xp, sides = namespace(coef), problem.sides
+    going = has_half_digits(dot(variance, problem.lengths**2)) & sides.is_usable()
+    # The first guess is where each coefficient would end if it alone had an edge.
     if sides.lasso is not None:
         coef = xp.sign(coef) * xp.maximum(abs(coef) - sides.lasso / 2 * variance, 0)
     coef = sides.clip(coef)
-    coef = xp.broadcast_to(coef, broadcast(batch, coef.shape[:-1]) + coef.shape[-1:])
-    return coef, sides.face_of(coef)
+    coef = xp.broadcast_to(coef, broadcast(going.shape, coef.shape[:-1]) + coef.shape[-1:])
+    end = _search(problem, coef, sides.face_of(coef), going, keep_root=keep_root)
+    one_target = trees.with_axis((end.coef, end.gain, end.steps < MAX_STEPS), going.ndim)
+    return _Found(*one_target, sides.face_of(end.coef), end.factored)
 
 
 def _on_face(solved: Solved, factored: _Factored, face: Face) -> Solved:
-    index = (*[slice(None)] * factored.rank.ndim, None)
-    factored, face = trees.map(lambda a: a[index], (factored, face))
+    factored, face = trees.with_axis((factored, face), factored.rank.ndim)
     return solved._replace(factor=solved.factor._replace(**factored._asdict()), face=face)
 
 

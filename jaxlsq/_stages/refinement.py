@@ -97,7 +97,7 @@ def refine(
 
     slope = None
     if sides is not None and solved.face is not None and sides.lasso is not None:
-        slope = sides.for_targets().less_slope(0 * solved.coef, solved.face.signs)
+        slope = -sides.for_targets().slope(solved.face.signs)
 
     def step(state: _State) -> _State:
         g, balance, squares = gradient_at(state.coef, state.intercept)
@@ -140,12 +140,11 @@ def refine(
         active=xp.broadcast_to(scaling.status < Status.TOO_FEW_ROWS.value, rss.shape),
     )
     end = while_loop(lambda state: (state.steps < MAX_STEPS) & state.active.any(), step, start)
+    if sides is not None and solved.face is not None and sides.has_edges:
+        (low, high), coef = sides.for_targets().segment(solved.face.signs), end.coef.hi
+        stays = (((coef > low) & (coef < high)) | (coef == solved.coef)).all(-1)
+        end = _State(
+            end.steps, *trees.map(lambda new, old: choose(stays, new, old), end[1:], start[1:])
+        )
     refined = solved._replace(coef=end.coef.hi, intercept=end.intercept.hi if centre else None)
-    refined = refined.with_residual(xp.sqrt(end.rss), total)
-    if sides is None or solved.face is None or not sides.has_edges:
-        return refined
-    low, high = sides.for_targets().segment(solved.face.signs)
-    stays = (((refined.coef > low) & (refined.coef < high)) | (refined.coef == solved.coef)).all(-1)
-    names = "coef", "intercept", "residual", "rss", "unexplained"
-    new, old = ({name: getattr(s, name) for name in names} for s in (refined, solved))
-    return solved._replace(**trees.map(lambda a, b: choose(stays, a, b), new, old))
+    return refined.with_residual(xp.sqrt(end.rss), total)

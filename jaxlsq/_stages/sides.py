@@ -48,8 +48,7 @@ class Sides(NamedTuple):
 
     def for_targets(self) -> Sides:
         """With one more batch axis, of length 1."""
-        index = (*[slice(None)] * len(self.batch), None)
-        return trees.map(lambda a: a[index], self)
+        return trees.with_axis(self, len(self.batch))
 
     def is_valid(self) -> Array:
         """`[...]`: whether no bound is NaN, the rest is finite, and the lasso is not negative."""
@@ -76,11 +75,13 @@ class Sides(NamedTuple):
             return namespace(*self).zeros((1,) * len(self.batch), bool)
         return (self.lasso > 0).any(-1)
 
-    def where(self, usable: Array) -> Sides:
-        """With conditions that ask for nothing in the problems that are not `usable`."""
-        blanks = -np.inf, np.inf, 0, 0, 0
-        pairs = zip(self, blanks, strict=True)
-        return Sides(*(None if a is None else choose(usable, a, blank) for a, blank in pairs))
+    def is_usable(self) -> Array:
+        return self.is_valid() & self.has_room()
+
+    def usable(self) -> Sides:
+        """With conditions that ask for nothing in place of any that fail their problem outright."""
+        pairs, keep = zip(self, (-np.inf, np.inf, 0, 0, 0), strict=True), self.is_usable()
+        return Sides(*(None if a is None else choose(keep, a, blank) for a, blank in pairs))
 
     def scaled(self, x: Array, y: Array, w: Array) -> Sides:
         """For X, y and √w divided by these powers of two: `[..., p]`, `[..., 1]` and `[..., 1]`."""
@@ -109,9 +110,13 @@ class Sides(NamedTuple):
             only(has_kink & (signs < 0), xp.minimum(upper, 0), upper),
         )
 
+    def slope(self, signs: Array) -> Array:
+        """Half the lasso's slope."""
+        return 0 * signs if self.lasso is None else self.lasso / 2 * signs
+
     def less_slope(self, gradient: Array, signs: Array) -> Array:
-        """g, less half the lasso's slope."""
-        return gradient if self.lasso is None else gradient - self.lasso / 2 * signs
+        """What the free coefficients make zero, if `gradient` is g."""
+        return gradient if self.lasso is None else gradient - self.slope(signs)
 
     def signs_at(self, coef: Array) -> Array:
         """The signs that free `coef` on a segment which it lies in."""
