@@ -53,6 +53,22 @@ def ill_conditioned(seed, dtype):
     return Case(*rounded((X, y)), rng.random() < 0.5, {k: rounded(a) for k, a in options.items()})
 
 
+def mismatched(seed):
+    """Well-conditioned columns on scales twenty orders apart, which the conditions ignore."""
+    rng = np.random.default_rng(seed)
+    p = rng.integers(2, 5)
+    X = rng.normal(size=(20, p))
+    y, X = X @ rng.normal(size=p) + rng.normal(size=20), X * 10 ** rng.uniform(-10, 10, p)
+    options = {"bounds": (-rng.random(p) * rng.integers(2), rng.choice([0.6, 1, np.inf], p))}
+    if rng.random() < 0.8:
+        m = rng.integers(1, p)
+        A = np.ones((1, p)) if rng.random() < 0.5 else rng.normal(size=(m, p))
+        options["constraints"] = A, np.ones(1) if np.all(A == 1) else A @ rng.uniform(0, 0.6, p)
+    if rng.random() < 0.3:
+        options["lasso"] = 10 ** rng.uniform(-3, 3)
+    return Case(X, y, rng.random() < 0.5, options)
+
+
 def tied(seed):
     """Small integers: wide or collinear, full of ties, with constraints that repeat or clash."""
     rng = np.random.default_rng(seed)
@@ -80,6 +96,7 @@ def tied(seed):
 KINDS = {
     "float64": functools.partial(ill_conditioned, dtype=np.float64),
     "float32": functools.partial(ill_conditioned, dtype=np.float32),
+    "units": mismatched,
     "ties": tied,
 }
 

@@ -59,7 +59,11 @@ def diagnose(
     rows, targets = read_data(solved, about, X, y)
     data, layout = read(rows, targets, weights)
     _check_batch(layout.batch, solved.status.shape[: solved.status.ndim - about.several_targets])
-    if solved.factor.root is None and solved.ridge is None and solved.face is None:
+    if solved.factor.root is None and solved.face is not None:
+        raise ValueError(
+            "under side conditions diagnose needs the factor; fit again without cov=None"
+        )
+    if solved.factor.root is None and solved.ridge is None:
         solved = _with_factor(solved, rows, targets, data.weights)
 
     arrays = rows, targets, data.weights

@@ -58,6 +58,8 @@ def _parsed(text: str, names: Sequence[str]) -> ast.expr:
         return f"{_SLOT}{position(name, names)}"
 
     source = re.sub(r"(?<![<>=!])==?", "==", re.sub(pattern, slot, text))
+    if "#" in source:  # Python would take all that follows for a comment.
+        raise SyntaxError
     return ast.parse(" ".join(source.split()), mode="eval").body
 
 

@@ -11,7 +11,7 @@ from .._kernels.arrays import Array, finite, is_jax, lift, namespace
 from .._stages.sides import CORE_AXES, Sides
 from .conversion import ArrayInput, as_array
 from .equations import position, read_equations
-from .frames import column_names, index_of
+from .frames import check_indexes, column_names, index_of
 
 # A scalar, an array `[..., p]`, or values for some coefficients by name.
 type ForEach = ArrayInput | Mapping[str, ArrayInput]
@@ -83,16 +83,17 @@ def _real(name: str, value: Any) -> Array:
     return array
 
 
-def _labelled(value: Any) -> Any:
+def _labelled(value: Any, names: Sequence[str]) -> Any:
     """A pandas series whose index holds names, as a dict."""
-    index = index_of(value)
-    is_named = index is not None and np.ndim(value) == 1 and all(isinstance(i, str) for i in index)
+    if (index := index_of(value)) is None or np.ndim(value) != 1:
+        return value
+    is_named = all(isinstance(label, str) for label in index) or set(map(str, index)) <= set(names)
     return dict(zip(index, value, strict=True)) if is_named else value
 
 
 def _for_each(name: str, value: Any, names: Sequence[str], blank: float) -> Array | None:
     """`[..., p]`, `[..., 1]` or a scalar. What is None, or is not named, is `blank`."""
-    if (value := _labelled(value)) is None:
+    if (value := _labelled(value, names)) is None:
         return None
     if isinstance(value, Mapping):
         parts: list[Array] = [np.array(blank)] * len(names)
@@ -138,8 +139,12 @@ def _constraints(given: Any, names: Sequence[str]) -> tuple[Array | None, Array 
     A, b = _pair("constraints", given, "(A, b), or equations as text", 0)
     if given is None:
         return None, None
-    if isinstance(A := _labelled(A), Mapping):
-        A = _for_each("constraints", A, names, 0.0)[..., None, :]  # type: ignore[index]
+    if index_of(A) is not None and np.ndim(A) == 2 and np.ndim(b) == 1:
+        check_indexes(A=A, b=b)
+    rows = [_labelled(row, names) for row in (A if isinstance(A, tuple | list) else [A])]
+    if rows and all(isinstance(row, Mapping) for row in rows):
+        by_name = [_for_each("constraints", row, names, 0.0) for row in rows]
+        A = namespace(*by_name).stack(by_name, -2)
     matrix, b, p = _real("A of constraints", A), _real("b of constraints", b), len(names)
     if matrix.shape[-1:] != (p,):
         raise ValueError(

@@ -50,7 +50,7 @@ def _part_across(G: np.ndarray, kept: np.ndarray) -> np.ndarray:
     A = np.empty((len(kept), *kept.shape), G.dtype)
     for i, row in enumerate(A):
         row[:i], row[i:] = 0, G[i, i:]
-        row -= np.einsum("kb,kjb->jb", A[:i, i], A[:i]) if i else 0
+        row -= np.einsum("k...,kj...->j...", A[:i, i], A[:i]) if i else 0
         scale = kept[i] / np.sqrt(row[i] * kept[i] + ~kept[i])
         A[:i, i], row[i] = 0, 1
         row *= scale

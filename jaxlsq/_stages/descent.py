@@ -37,6 +37,7 @@ class _Descent(NamedTuple):
     signs: Array  # [..., p]
     entered: Array  # [..., p]: the coefficient that was freed last
     barred: Array  # [..., p]: those that were freed in vain since the point last moved
+    moving: Array  # [..., p]: the free coefficients that are not pinned
     tied: Array  # [..., p]: the signs of held ones that could move at no cost
     has_stalled: Array  # [...]: whether the last edge was met without moving
     steps: Array  # [...]; negative at the optimum
@@ -64,6 +65,7 @@ def optimum(problem: Problem, going: Array) -> tuple[Array, Array, Array]:
         signs=signs,
         entered=none,
         barred=none,
+        moving=none,
         tied=0 * signs,
         has_stalled=xp.zeros_like(going),
         steps=0 * vertex.steps,
@@ -72,7 +74,7 @@ def optimum(problem: Problem, going: Array) -> tuple[Array, Array, Array]:
     end = settle(_descend, problem, start, columns=p)
 
     # The optimum is unique unless the free columns are collinear with those that tie with them.
-    signs = sides.face_of(end.coef)
+    signs = only(end.moving, end.signs, sides.face_of(end.coef))
     tied = only(end.signs != 0, end.signs, only(signs != 0, signs, end.tied))
     is_free, most = tied != 0, _widest(problem)
     if xp is not np or (tied != signs).any():
@@ -116,6 +118,7 @@ def _descend(problem: Problem, state: _Descent) -> _Descent:
         signs=found.signs * ~holds + freed,
         entered=choose(at_minimum, freed != 0, entered & ~holds),
         barred=barred,
+        moving=(found.signs != 0) & ~found.framed.solved.is_pinned(found.framed.is_loose),
         tied=tied,
         has_stalled=only(at_minimum | in_vain, state.has_stalled & ~has_moved, share == 0),
         steps=only(is_optimal, -1, steps).astype(np.int32),

@@ -73,10 +73,10 @@ class Elimination:
         return size
 
     def margin(self, coef: Array, noise: Array, is_loose: Array) -> Array:
-        """How near an edge a coefficient counts as on it: by the `noise` of a loose one.
+        """How near an edge a coefficient counts as meeting it: for a loose one, its `noise`.
 
-        A basic one that no loose one moves is *pinned*. It stays free even if it has passed an edge
-        by rounding, so its margin is negative.
+        A basic one may pass an edge by rounding, so its margin is negative. Holding it there could
+        move a long column a long way.
         """
         return noise
 
@@ -85,6 +85,7 @@ class Elimination:
         return clipped(coef, low, high)
 
     def is_pinned(self, is_loose: Array) -> Array:
+        """`[..., p]`: the basic coefficients that no loose one moves."""
         return self.basic
 
     def is_consistent(self, coef: Array) -> Array | bool:
@@ -132,12 +133,12 @@ class Eliminated(Elimination):
         return across_vecmat(_sum_of_terms(self.noise, coef), self.P)
 
     def margin(self, coef: Array, noise: Array, is_loose: Array) -> Array:
-        own = (
-            ROUNDING
-            * np.finfo(coef.dtype).eps
-            * across_vecmat(across_matvec(abs(self.E), abs(coef)), self.P)
-        )
-        return only(self.is_pinned(is_loose), -self.rounding(coef), only(self.basic, own, noise))
+        own = ROUNDING * np.finfo(coef.dtype).eps * self._behind(coef)
+        return only(self.basic, -only(self.is_pinned(is_loose), self.rounding(coef), own), noise)
+
+    def _behind(self, coef: Array) -> Array:
+        """`[..., p]`: the size of the terms that make each basic coefficient."""
+        return across_vecmat(across_matvec(abs(self.E), abs(coef)) + abs(self.f), self.P)
 
     def within(self, coef: Array, low: Array, high: Array, is_loose: Array) -> Array:
         reach = self.rounding(coef) * self.is_pinned(is_loose)
@@ -153,7 +154,8 @@ class Eliminated(Elimination):
 
     def holds(self, coef: Array) -> Array:
         miss = abs(across_matvec(self.given[..., :-1], coef) - self.given[..., -1])
-        return (miss <= SLACK * np.finfo(coef.dtype).eps * _sum_of_terms(self.S, coef)).all(-1)
+        terms = _sum_of_terms(self.S, abs(coef) + self._behind(coef))
+        return (miss <= SLACK * np.finfo(coef.dtype).eps * terms).all(-1)
 
 
 def _sum_of_terms(sizes: Array, coef: Array) -> Array:

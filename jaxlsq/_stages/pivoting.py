@@ -108,7 +108,11 @@ def _pivot(problem: _Quadratic, state: _Search) -> _Search:
     solved, factored = for_each_mask(_factor, (problem.G, lengths, equations), is_free)
     is_loose, root = is_free & ~solved.basic, factored.root
     assert root is not None
-    coef, signs = solved.complete(state.coef), state.signs
+    # The last point may lie far off, and a step from there would cancel.
+    coef = (
+        state.coef * ~is_free if problem.start is None else only(is_free, problem.start, state.coef)
+    )
+    coef, signs = solved.complete(coef), state.signs
     if sides.A is not None:
         signs = only(solved.basic & (signs == 0), sides.signs_at(sides.clip(coef)), signs)
     slope = sides.less_slope(problem.gradient_at(coef), signs)
@@ -132,6 +136,8 @@ def _pivot(problem: _Quadratic, state: _Search) -> _Search:
     )
     is_optimal = (count == 0) & xp.isfinite(gain) & solved.holds(coef)
     steps = only(is_optimal, 0, only(count == 0, MAX_STEPS, state.steps + 1)).astype(np.int32)
+    if sides.A is not None:  # A pinned coefficient stays free during the search, even on an edge.
+        signs = only(is_optimal[..., None] & solved.is_pinned(is_loose), sides.face_of(coef), signs)
     return _Search(
         coef=coef,
         signs=signs * ~changes + pull * changes,
@@ -208,7 +214,7 @@ def solve_moments(
         Answer(inverse, [found.coef], found.gain, is_exact, constraints)
     )
     bounds = bounds._replace(magnitude=only(found.is_optimal, bounds.magnitude), gram=G)
-    return _on_face(result, found.factored, Face(found.signs, sides.has_lasso())), bounds
+    return _on_face(result, found.factored, Face.of(found.signs, sides)), bounds
 
 
 def _from_open_face(
@@ -224,7 +230,7 @@ def _from_open_face(
     coef = xp.broadcast_to(coef, broadcast(going.shape, coef.shape[:-1]) + coef.shape[-1:])
     end = _search(problem, coef, sides.face_of(coef), going, keep_root=keep_root)
     one_target = trees.with_axis((end.coef, end.gain, end.steps < MAX_STEPS), going.ndim)
-    return _Found(*one_target, sides.face_of(end.coef), end.factored)
+    return _Found(*one_target, end.signs, end.factored)
 
 
 def _on_face(solved: Solved, factored: _Factored, face: Face) -> Solved:
@@ -242,7 +248,7 @@ def step(solved: Solved, gradient: Array, bounds: Bounds, spec: Spec) -> Step:
     problem = _Quadratic(G, nonzero(lengths), coef, gradient[..., 0, :], sides, floor, 0 * floor)
     going = xp.isfinite(floor) & has_half_digits(bounds.inflation[..., 0])
     found = _search(problem, coef, solved.face.signs[..., 0, :], going, keep_root=True)
-    moved = _on_face(solved, found.factored, Face(sides.face_of(found.coef), sides.has_lasso()))
+    moved = _on_face(solved, found.factored, Face.of(found.signs, sides))
     gain = only(found.steps < MAX_STEPS, found.gain)[..., None]
     change = (found.coef - coef)[..., None, :]
     return Step(moved._replace(coef=found.coef[..., None, :]), change, gain)

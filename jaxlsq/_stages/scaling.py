@@ -85,7 +85,10 @@ class Scaling(NamedTuple):
         status = status_where(
             (spec.too_few(nobs)[..., None], Status.TOO_FEW_ROWS), (invalid, Status.INVALID_DATA)
         )
-        x, y = exponent(finite(x_size)), exponent(finite(size.y))
+        x_size, y_size = finite(x_size), finite(size.y)
+        if spec.sides is not None:  # They may force the fitted values far beyond y.
+            y_size = xp.maximum(y_size, spec.sides.forced_size(x_size))
+        x, y = exponent(x_size), exponent(y_size)
         return cls(x, y, w, None, nobs, log_weights, status)
 
     @classmethod

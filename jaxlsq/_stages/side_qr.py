@@ -2,6 +2,7 @@
 
 import numpy as np
 
+from .._kernels import trees
 from .._kernels.arrays import Array, choose, join, namespace, only, pad
 from .._kernels.doubled import times_power_of_two
 from .._kernels.factorisations import triangle
@@ -50,7 +51,7 @@ def solve_triangle(
         (status == 0)[..., None], _verdict(problem, framed, inverse.coef), status[..., None]
     )
     status = only(spec.sides.has_room()[..., None], status, np.int32(Status.INFEASIBLE))
-    face = Face(signs[..., None, :], sides.has_lasso()[..., None])
+    face = trees.with_axis(Face.of(signs, spec.sides, count - inverse.rank), len(batch))
     return solved._replace(face=face).with_status(only(is_sound, status, 0)), total
 
 

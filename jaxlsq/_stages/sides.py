@@ -15,7 +15,7 @@ from typing import NamedTuple
 import numpy as np
 
 from .._kernels import trees
-from .._kernels.arrays import Array, broadcast, choose, namespace, only
+from .._kernels.arrays import Array, broadcast, choose, finite, namespace, only
 from .._kernels.doubled import times_power_of_two
 
 # How many axes each field of `Sides` has after those of the batch.
@@ -82,6 +82,15 @@ class Sides(NamedTuple):
         """With conditions that ask for nothing in place of any that fail their problem outright."""
         pairs, keep = zip(self, (-np.inf, np.inf, 0, 0, 0), strict=True), self.is_usable()
         return Sides(*(None if a is None else choose(keep, a, blank) for a, blank in pairs))
+
+    def forced_size(self, x_size: Array) -> Array:
+        """`[..., 1]`: about the least that they let a term of `X·coef` be, for X of this size."""
+        xp, sides = namespace(x_size), self.usable()
+        size = (abs(sides.clip(0 * x_size)) * x_size).max(-1, keepdims=True)
+        if sides.A is None or sides.b is None:
+            return finite(size)
+        reach = abs(sides.b) / finite(abs(sides.A) / x_size[..., None, :]).max(-1)
+        return xp.maximum(finite(size), finite(reach).max(-1, keepdims=True))
 
     def scaled(self, x: Array, y: Array, w: Array) -> Sides:
         """For X, y and √w divided by these powers of two: `[..., p]`, `[..., 1]` and `[..., 1]`."""

@@ -7,6 +7,7 @@ import numpy as np
 
 from .._kernels.arrays import Array, choose, namespace, only
 from .._status import Status
+from .sides import Sides
 from .spec import Keep
 
 
@@ -88,6 +89,15 @@ class Face(NamedTuple):
 
     signs: Array  # [..., p]: 0 for a coefficient held on an edge, or else the lasso's sign for it
     has_lasso: Array  # [...]
+    # What the data leave open is the null space. It is orthogonal to the root and to A's rows.
+    nullity: Array  # [...]
+    A: Array | None  # [..., m, p]; None without constraints, or if the root was not kept
+
+    @classmethod
+    def of(cls, signs: Array, sides: Sides, nullity: Array | None = None) -> Face:
+        if nullity is None:
+            nullity = namespace(signs).zeros((1,) * (signs.ndim - 1), np.int32)
+        return cls(signs, sides.has_lasso(), nullity, sides.A)
 
 
 class Solved(NamedTuple):
@@ -159,11 +169,14 @@ class Solved(NamedTuple):
         factor = self.factor
         if keep is Keep.COVARIANCE:
             return self
+        face = self.face and self.face._replace(A=None)
         if keep is Keep.FIT:
-            return self._replace(factor=factor._replace(root=None))
+            return self._replace(factor=factor._replace(root=None), face=face)
         dropped: Any = None
         factor = factor._replace(root=None, nobs=dropped, identified=None)
-        return self._replace(factor=factor, residual=dropped, rss=dropped, unexplained=dropped)
+        return self._replace(
+            factor=factor, face=face, residual=dropped, rss=dropped, unexplained=dropped
+        )
 
     @property
     def has_intercept(self) -> bool:

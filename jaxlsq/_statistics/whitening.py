@@ -94,17 +94,19 @@ def with_lead(solved: Solved, W: Array, lead: Array | float) -> Array:
 def inestimable(solved: Solved, rows: Array, centred: Array) -> tuple[Array, Array]:
     """The part `[..., r, p]` of each of the `centred` `rows` that the data cannot estimate.
 
-    The null space involves only coefficients that are not identified, and root spans the rest. Also
-    returns the length `[..., r]` of each row's entries for those coefficients.
+    The null space involves only coefficients that are not identified, and root spans the rest, with
+    any constraints. Also returns the length `[..., r]` of each row's entries for those.
     """
     xp, eps = namespace(centred), np.finfo(centred.dtype).eps
     loose = ~identified(solved)[..., int(solved.has_intercept) :]
-    U, s, _ = constant_svd(only(loose[..., None], finite_root(solved), 0))
+    span, face = finite_root(solved), solved.face
     spanned = solved.factor.rank - (~loose).sum(-1, dtype=solved.factor.rank.dtype)
-    if (
-        solved.face is not None
-    ):  # A coefficient that is determined may then add nothing to the rank.
-        spanned = (s > eps**0.5 * s[..., :1]).sum(-1)
+    if face is not None:
+        spanned = loose.sum(-1, dtype=face.nullity.dtype) - face.nullity
+    if face is not None and face.A is not None:
+        span = join([span, finite(face.A).mT], core=2)
+        span = span / nonzero(norm(span, -2))[..., None, :]
+    U, _, _ = constant_svd(only(loose[..., None], span, 0))
     column = lift(xp.arange(U.shape[-1]), U.ndim)
     U = lift(only(column < spanned[..., None, None], U, 0), centred.ndim)
     cancelled = xp.abs(rows) + xp.abs(rows - centred)

@@ -37,6 +37,8 @@ def test_equations(text, rows):
         ({"constraints": "a*b = 1"}, "not linear"),
         ({"constraints": "a/0 = 1"}, "divides by zero"),
         ({"constraints": "a >= 0"}, "use bounds"),
+        ({"constraints": "a = 1 # b = 2"}, "not an equation"),
+        ({"constraints": (FRAME[:2], Y[1::-1])}, "index"),
         ({"constraints": "a + b"}, "no '='"),
         ({"constraints": "a + = 1"}, "not an equation"),
         ({"constraints": "print('run') = 1"}, "no coefficient is named"),
@@ -79,6 +81,7 @@ def test_a_stream_reports_a_mistake_before_it_is_spent():
     "options",
     [
         {"bounds": ([None, 0, None], None), "constraints": ([1, 0, 2], 1)},
+        {"bounds": ({"b": 0}, None), "constraints": ([pd.Series({"c": 2, "b": 0, "a": 1})], [1])},
         {"bounds": ({"b": 0}, None), "constraints": "a + 2*c = 1"},
         {"bounds": (pd.Series({"b": 0}), np.inf), "constraints": ({"c": 2, "a": 1}, 1)},
         {"bounds": [{"b": 0}, {}], "constraints": (pd.DataFrame({"c": [2], "b": 0, "a": 1}), [1])},

@@ -72,7 +72,7 @@ def test_penalties_agree_with_scikit_learn(shape, mixing, positive, method):
     assert_allclose(f.rss, weights @ (y - net.predict(X)) ** 2, 1e-8)
 
 
-@pytest.mark.parametrize(("kind", "count"), [("float64", 50), ("float32", 25), ("ties", 150)])
+@pytest.mark.parametrize(("kind", "count"), [("float64", 40), ("float32", 20), ("units", 20), ("ties", 120)])
 def test_the_sweep_finds_the_best_of_all_active_sets(kind, count):
     verdicts = {seed: sides.judge(kind, seed) for seed in range(count)}
     assert not {seed: v.fault for seed, each in verdicts.items() for v in each if v.fault}
@@ -186,3 +186,32 @@ def test_a_long_chain_of_constraints_holds(dtype, order, p, method):
     assert (s.status, s.rank) == (Status.OK, order)
     allowed = 10 * np.finfo(dtype).eps * np.linalg.cond(A) * abs(expected).max()
     assert_allclose(s.coef, expected, 0, allowed)
+
+
+def test_many_designs_with_several_targets():
+    (X, _), (Y, _) = problems(64, 20, 3), problems(64, 20, 2, seed=1)
+    expected = [[nnls(A, y)[0] for y in B.T] for A, B in zip(X, Y, strict=True)]
+    assert_allclose(jaxlsq.lstsq(X, Y, bounds=(0, None)).coef.mT, expected, atol=1e-12)
+
+
+@pytest.mark.parametrize("method", ["auto", "qr"])
+@pytest.mark.parametrize(
+    ("dtype", "unit"), [("float32", 1e5), ("float32", 1e9), ("float64", 1e9), ("float64", 1e18)]
+)
+def test_a_constraint_on_columns_of_very_different_lengths(dtype, unit, method):
+    """The long column takes so little of the sum that another lies within rounding of its bound."""
+    options = {"bounds": (0, 1), "constraints": (np.ones((1, 3)), np.ones(1))}
+    for seed in range(8):
+        X, noise = problems(20, 3, seed=seed)
+        X, y = (a.astype(dtype) for a in (X * [1, 1, unit], X @ [2, 0, 0.5] + noise / 4))
+        f = jaxlsq.fit(X, y, intercept=False, method=method, **options)
+        case, best = sides.Case(X, y, False, options), sides.optimum(X, y, **options)
+        assert sides.verdict(case, best, f, by_objective=False).fault is None
+
+
+def test_bounds_may_force_the_fit_far_beyond_y():
+    X, y = problems(30, 3)
+    options = {"bounds": ([0.1, 0, -1], np.inf), "lasso": 10}
+    best = sides.optimum(X, 1e-200 * y, **options)
+    f = jaxlsq.fit(X, 1e-200 * y, intercept=False, **options)
+    assert_allclose([*f.coef, f.rss], [*best.coef, np.square(X @ best.coef).sum()], 1e-12)

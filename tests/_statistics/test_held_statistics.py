@@ -52,6 +52,21 @@ def test_predictions_and_diagnostics():
     assert_allclose(found.studentised, influence.resid_studentized_external, 1e-10)
 
 
+def test_diagnostics_need_the_factor():
+    with pytest.raises(ValueError, match="cov=None"):
+        jaxlsq.diagnose(jaxlsq.fit(X, Y, cov=None, **SIDES), X, Y)
+
+
+@pytest.mark.filterwarnings("ignore::jaxlsq.FitWarning")
+def test_what_is_estimable_beside_a_level_with_no_rows():
+    dummies = np.eye(4)[np.arange(40) % 3]
+    f, present = jaxlsq.fit(dummies, Y, constraints=([1, 2, 3, 4], 0)), OLS(Y, dummies[:, :3]).fit()
+    limits = f.predict_interval(np.eye(4))
+    assert_allclose(limits[:3], present.get_prediction(np.eye(3)).conf_int(obs=True), 1e-10)
+    assert np.isnan(limits[3]).all()
+    assert_allclose(f.test([0, 1, -1, 0, 0]).statistic, present.f_test("x1 = x2").fvalue, 1e-10)
+
+
 def test_the_overall_test_counts_the_directions_that_are_left():
     level = np.arange(40) % 4
     f = jaxlsq.fit(np.eye(4)[level], Y, constraints=(np.ones(4), 0))
