@@ -139,6 +139,10 @@ def verdict(case, best, f, *, by_objective):
         lengths, norm = np.linalg.norm(columns, axis=0), np.linalg.norm
         cond, residual = np.linalg.cond(columns / lengths), norm(y - X @ best.coef - best.intercept)
         allowed = (1000 + 10 * cond) * norm(lengths * best.coef) + 10 * cond**2 * residual
+        # Rounding A and b moves the answer too, by the least change that makes up for it.
+        free = (best.coef > lower) & (best.coef < upper) & ((best.coef != 0) | (lasso == 0))
+        inverse = np.linalg.pinv(np.atleast_2d(A)[:, free] / lengths[free], rtol=1e-30)
+        allowed += 10 * norm(abs(inverse) @ np.atleast_1d(terms))
         errors["coefficients"] = norm(lengths * (coef - best.coef)), eps * allowed
 
     with np.errstate(all="ignore"):

@@ -96,7 +96,7 @@ def _for_each(name: str, value: Any, names: Sequence[str], blank: float) -> Arra
     if (value := _labelled(value, names)) is None:
         return None
     if isinstance(value, Mapping):
-        parts: list[Array] = [np.array(blank)] * len(names)
+        parts = [_real(name, blank)] * len(names)
         for key, part in value.items():
             parts[_named(name, key, names)] = _real(name, blank if part is None else part)
         xp = namespace(*parts)

@@ -239,7 +239,7 @@ def _on_one(solved: Solved, about: About) -> Iterator[str]:
     is_testable = (
         about.cov is not None and solved.face is not None and inference.df_tests(solved) > 0
     )
-    if is_testable and np.isnan(f_test(solved, about, None, 0).statistic):
+    if is_testable and math.isnan(f_test(solved, about, None, 0).statistic):
         yield "There is no F test: the side conditions rule out its hypothesis, or leave none."
     if inference.df_resid(solved) == 0:
         yield "No residual degrees of freedom are left, so there are no standard errors."

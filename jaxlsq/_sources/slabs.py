@@ -33,9 +33,7 @@ class Slabs(NamedTuple):
     def of(cls, whole: Dense) -> Slabs | None:
         """None if it is as well to take the batch as it stands."""
         if whole.has_paths:
-            axis = next(i for i, n in enumerate(whole.rows.batch) if n > 1)
-            width = max(int(whole.batch[axis] / whole.tiles_of_paths()), 1)
-            return cls(whole, axis, width) if width < whole.batch[axis] else None
+            return cls._of_paths(whole)
         X, Y, p, room = whole.rows.X, whole.rows.Y, whole.features, _room(whole)
         lengths, shared = (*whole.batch, whole.targets), shared_axes(whole)
         columns = math.prod(lengths[axis] for axis in shared)
@@ -56,6 +54,12 @@ class Slabs(NamedTuple):
         else:
             return None
         return cls(whole, axis, max(width, 1)) if max(width, 1) < lengths[axis] else None
+
+    @classmethod
+    def _of_paths(cls, whole: Dense) -> Slabs | None:
+        axis = next(i for i, n in enumerate(whole.rows.batch) if n > 1)
+        width = max(int(whole.batch[axis] / whole.tiles_of_paths()), 1)
+        return cls(whole, axis, width) if width < whole.batch[axis] else None
 
     @property
     def length(self) -> int:

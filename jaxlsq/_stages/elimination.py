@@ -52,6 +52,10 @@ class Elimination:
         """`coef`, with the basic coefficients that satisfy the constraints."""
         return coef
 
+    def complete_apart(self, coef: Array, is_loose: Array) -> Array:
+        """`complete`, with the held coefficients first, so that they drown no small loose one."""
+        return coef
+
     def extend(self, change: Array) -> Array:
         """`L change`: with the change in the basic coefficients that keeps them satisfied."""
         return change
@@ -112,6 +116,9 @@ class Eliminated(Elimination):
     def complete(self, coef: Array) -> Array:
         others = only(~self.basic, coef, 0)
         return others + across_vecmat(self.f - across_matvec(self.E, others), self.P)
+
+    def complete_apart(self, coef: Array, is_loose: Array) -> Array:
+        return self.complete(coef * ~is_loose) + self.extend(coef * is_loose)
 
     def extend(self, change: Array) -> Array:
         return change - across_vecmat(across_matvec(self.E, change), self.P)

@@ -94,9 +94,11 @@ def _factor(given: tuple[Array, Array, Sides], is_free: Array) -> tuple[Eliminat
     return solved, _Factored(root, rank, condition(vif.sum(-1), vif.max(-1), rank.astype(G.dtype)))
 
 
-def _newton_step(solved: Elimination, root: Array, coef: Array, slope: Array) -> Array:
+def _newton_step(
+    solved: Elimination, root: Array, is_loose: Array, coef: Array, slope: Array
+) -> Array:
     """The minimum of a face, from the `slope` at a point on it."""
-    return solved.complete(coef + across_matvec(root, across_vecmat(slope, root)))
+    return solved.complete_apart(coef + across_matvec(root, across_vecmat(slope, root)), is_loose)
 
 
 def _pivot(problem: _Quadratic, state: _Search) -> _Search:
@@ -116,7 +118,7 @@ def _pivot(problem: _Quadratic, state: _Search) -> _Search:
     if sides.A is not None:
         signs = only(solved.basic & (signs == 0), sides.signs_at(sides.clip(coef)), signs)
     slope = sides.less_slope(problem.gradient_at(coef), signs)
-    coef = _newton_step(solved, root, coef, slope)
+    coef = _newton_step(solved, root, is_loose, coef, slope)
 
     gradient, noise = problem.gradient_at(coef), problem.noise(coef)
     slope = solved.reduce(sides.less_slope(gradient, signs))
@@ -198,7 +200,7 @@ def solve_moments(
     # The minimum of the open face, which is the answer unless there are edges.
     coef = each.complete(0 * lengths[..., None, :])
     slope = xy if sides.A is None else xy - across_matvec(G[..., None, :, :], coef)
-    coef = _newton_step(each, root[..., None, :, :], coef, slope)
+    coef = _newton_step(each, root[..., None, :, :], ~each.basic, coef, slope)
     if sides.has_edges:
         eps = xp.full(lengths.shape[:-1], spec.eps, G.dtype)
         floor = spec.eps * xp.sqrt(sums.yy[..., 0])

@@ -72,7 +72,9 @@ def test_penalties_agree_with_scikit_learn(shape, mixing, positive, method):
     assert_allclose(f.rss, weights @ (y - net.predict(X)) ** 2, 1e-8)
 
 
-@pytest.mark.parametrize(("kind", "count"), [("float64", 40), ("float32", 20), ("units", 20), ("ties", 120)])
+@pytest.mark.parametrize(
+    ("kind", "count"), [("float64", 40), ("float32", 20), ("units", 20), ("ties", 120)]
+)
 def test_the_sweep_finds_the_best_of_all_active_sets(kind, count):
     verdicts = {seed: sides.judge(kind, seed) for seed in range(count)}
     assert not {seed: v.fault for seed, each in verdicts.items() for v in each if v.fault}
