@@ -5,7 +5,7 @@ import functools
 import numpy as np
 
 import jaxlsq
-from benchmarks import contestants
+from benchmarks import contestants, libraries
 from benchmarks.harness import Bench, Contestant, Role
 from benchmarks.problems import Problem
 from benchmarks.scripts import lasso, regression, unmixing
@@ -14,6 +14,13 @@ OURS = "jaxlsq"
 ONE, CONSTRAINTS = (2000, 200), 10
 # The correlation of neighbouring columns in the harder of the single problems.
 CORRELATION = 0.9
+# Small and wide problems, which have no target. scikit-learn leaves about this error in a wide one.
+OFF_TARGET = (
+    ("non-negative", (1, 50, 6)),
+    ("non-negative", (500, 50, 80)),
+    ("lasso", (1, 100, 5000)),
+)
+WIDE_TOLERANCE = 1e-6
 
 
 def run(bench: Bench) -> None:
@@ -29,6 +36,9 @@ def run(bench: Bench) -> None:
         for columns, correlation in ("independent", 0), ("correlated", CORRELATION):
             entrants = _single(ours, name, peer, needs, correlation)
             report(f"{kind} 1x2000x200, {columns}", entrants, 1)
+    for kind, shape in OFF_TARGET:
+        case = f"{kind} {'x'.join(map(str, shape))}"
+        bench.race(case, "float64", _looped(shape, *SINGLE[kind]), tolerance=WIDE_TOLERANCE)
 
 
 def _nnls(X, y):
@@ -89,6 +99,8 @@ def _unmixing():
     spectra, pixels = unmixing.data()
     coef = _by_qr(spectra[None], pixels, intercept=False, bounds=(0, None))
     yield Contestant(OURS, Role.OURS, _non_negative, (spectra[None], pixels), coef)
+    traced = (spectra[None], pixels), coef, libraries.Jit
+    yield Contestant(f"{OURS} under jit", Role.OURS, _non_negative, *traced)
     problem = Problem(np.broadcast_to(spectra, (len(pixels), *spectra.shape)), pixels, coef)
     yield contestants.looped("SciPy nnls", _nnls, problem, needs="scipy")
 
@@ -110,3 +122,12 @@ def _single(ours, name, peer, needs, correlation):
     entrant = functools.partial(Contestant, arguments=(X, y), expected=ours(X, y)[None])
     yield entrant(OURS, Role.OURS, ours, answer=np.atleast_2d)
     yield entrant(name, Role.SAFE, peer, answer=np.atleast_2d, needs=needs)
+
+
+def _looped(shape, ours, name, peer, needs):
+    rng = np.random.default_rng(0)
+    X = abs(rng.standard_normal(shape))
+    y = X[..., :5].sum(-1) + rng.standard_normal(shape[:-1])
+    problem = Problem(X, y, ours(X, y))
+    yield Contestant(OURS, Role.OURS, ours, (X, y), problem.coef)
+    yield contestants.looped(name, peer, problem, needs=needs)

@@ -4,7 +4,6 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from .._kernels import trees
 from .._kernels.arrays import Array, broadcast, is_jax, is_symbolic
 from .._stages.sides import Sides
 from .conversion import ArrayInput, as_array, narrow, working_dtype
@@ -68,7 +67,7 @@ def read(
     check_axes(*as_given, several_targets=y.ndim == max(X.ndim, 2))
     batch, several_targets = _check_shapes(data)
 
-    device = beside_jax or is_jax(*trees.leaves(data))
+    device = beside_jax or is_jax(*data[:-1], *data.sides or ())
     dtype = working_dtype((a for a in (X, y, weights) if a is not None), device)
     row_axes = {"X": -2 if X.ndim > 1 else -1, "y": -1 - several_targets}
     if device:

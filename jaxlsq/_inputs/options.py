@@ -29,7 +29,7 @@ def check_method(method: Any, sides: SideOptions | None = None) -> Method:
             f"ConjugateGradient; got {method!r}"
         )
     solver = METHODS[method] if is_named else method
-    if sides is not None and sides.are_given and solver not in EXACT_METHODS:
+    if sides is not None and solver not in EXACT_METHODS and sides.are_given:
         raise ValueError(
             f"method={_name(solver)!r} cannot honour bounds, constraints or lasso; use 'auto', "
             "'qr', 'pinv' or 'precise'"

@@ -31,10 +31,11 @@ class SideOptions(NamedTuple):
 
     @property
     def are_given(self) -> bool:
-        has_no_lasso = self.lasso is None or (
-            isinstance(self.lasso, int | float) and self.lasso == 0
-        )
-        return not (self.bounds is None and self.constraints is None and has_no_lasso)
+        return self.bounds is not None or self.constraints is not None or self._has_lasso
+
+    @property
+    def _has_lasso(self) -> bool:
+        return not (self.lasso is None or (isinstance(self.lasso, int | float) and self.lasso == 0))
 
     def read(self, p: int, features: Sequence[str] | None) -> Sides | None:
         """Checked arrays, in the shapes that they came in; None if they ask for nothing."""
@@ -44,7 +45,7 @@ class SideOptions(NamedTuple):
         lower, upper = _pair("bounds", self.bounds, "(lower, upper)", p)
         if isinstance(self.lasso, numbers.Real) and not 0 <= float(self.lasso) < np.inf:
             raise ValueError(f"lasso must be finite and not negative, got {self.lasso!r}")
-        lasso = self.lasso if self._replace(bounds=None, constraints=None).are_given else None
+        lasso = self.lasso if self._has_lasso else None
         sides = Sides(
             _for_each("the lower bound", lower, names, -np.inf),
             _for_each("the upper bound", upper, names, np.inf),
