@@ -200,7 +200,7 @@ class Tuning(NamedTuple):
 CPU = Tuning(
     tile_bytes=4 * MIB,
     repair_bytes=MIB,
-    searched_tiles=6,
+    searched_tiles=8,
     small_tile_bytes=32 * 2**10,
     least_share=0,
     tiles_per_call=2,

@@ -20,7 +20,6 @@ from .._kernels.settling import settle
 from .._status import Status
 from .faces import Framed, Problem, most_rank
 from .feasibility import feasible_point
-from .sides import clipped
 from .solved import status_where
 
 # It seldom takes three steps for each coefficient, but rounding can make a face recur. So after
@@ -168,7 +167,7 @@ def _up_to_an_edge(
     margin = solved.margin(choose(found.is_singular, coef, found.coef), rounding, is_loose)
     under = is_free & (found.coef < low + margin)
     meets, edge = under | (is_free & (found.coef > high - margin)), only(under, low, high)
-    shares = only(meets, clipped((edge - coef) / nonzero(step), 0, 1), 1)
+    shares = only(meets, namespace(step).clip((edge - coef) / nonzero(step), 0, 1), 1)
     share = shares.min(-1, keepdims=True)
     blocks = first(meets & (shares == share))
     moved = only(blocks, edge, only(share < 1, coef + share * step, found.coef))

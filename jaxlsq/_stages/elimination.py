@@ -29,7 +29,7 @@ from .._kernels.products import (
 )
 from .._kernels.selection import first
 from .error import PROMISE
-from .sides import Sides, clipped
+from .sides import Sides
 from .spec import DEFAULT_RCOND_IN_EPS
 
 # How far rounding may move a basic coefficient, in eps of the sum of all the terms behind it.
@@ -86,7 +86,7 @@ class Elimination:
 
     def within(self, coef: Array, low: Array, high: Array, is_loose: Array) -> Array:
         """`coef`, clipped. What is pinned within rounding of an edge is put on it."""
-        return clipped(coef, low, high)
+        return namespace(coef).clip(coef, low, high)
 
     def is_pinned(self, is_loose: Array) -> Array:
         """`[..., p]`: the basic coefficients that no loose one moves."""

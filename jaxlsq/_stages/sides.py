@@ -106,7 +106,7 @@ class Sides(NamedTuple):
     # The conditions
 
     def clip(self, coef: Array) -> Array:
-        return clipped(coef, *self.bounds) if self.has_edges else coef
+        return namespace(coef, *self).clip(coef, *self.bounds) if self.has_edges else coef
 
     def segment(self, signs: Array) -> tuple[Array, Array]:
         """The least and the greatest value of each free coefficient."""
@@ -149,11 +149,6 @@ class Sides(NamedTuple):
         rises = (self.less_slope(gradient, above) > noise) & (coef < upper)
         falls = (self.less_slope(gradient, below) < -noise) & (coef > lower)
         return above * rises + below * (falls & ~rises)
-
-
-def clipped(coef: Array, lower: Array | float, upper: Array | float) -> Array:
-    xp = namespace(coef)
-    return xp.minimum(xp.maximum(coef, lower), upper)
 
 
 def signs_where(is_positive: Array) -> Array:
