@@ -7,7 +7,7 @@ from .._inputs.labels import FormulaState, Keys, Labels
 from .._inputs.stored_formula import StoredFormula
 from .._methods.cg import ConjugateGradient
 from .._methods.gd import GradientDescent
-from .._stages.solved import Centre, Effective, Face, Factor, Solved, Spread, Trace
+from .._stages.solved import Absorbed, Centre, Effective, Face, Factor, Solved, Spread, Trace
 from .._stages.triangles import Triangle
 from .._statistics.sandwich import HAC, Cluster
 from .._status import Status
@@ -24,7 +24,7 @@ from .state import FromContext, Record, reduce, register, storable
 from .warning import FitWarning
 
 RESULTS = Solution, Fit, GroupFit, RollingFit, RobustFit, RidgePath, FTest, Diagnostics, Report
-PARTS = Solved, Factor, Face, Centre, Spread, Effective, Trace, Triangle, About, Keys
+PARTS = Solved, Factor, Face, Absorbed, Centre, Spread, Effective, Trace, Triangle, About, Keys
 OPTIONS = HAC, GradientDescent, ConjugateGradient
 
 

@@ -100,6 +100,15 @@ class Face(NamedTuple):
         return cls(signs, sides.has_lasso(), nullity, sides.A)
 
 
+class Absorbed(NamedTuple):
+    """Terms that were fitted and are not among the parameters: effects, controls, a constant."""
+
+    rank: Array  # [...]: how many of them are independent
+    nested: Array  # [...]: of those, the ones that a clustered covariance does not count
+    unexplained: Array  # [...]: 1 − R², where `Solved` has that of what they leave
+    has_constant: Array  # [...]
+
+
 class Solved(NamedTuple):
     """The answers to a batch of problems. A failed problem's numbers are NaN.
 
@@ -124,6 +133,7 @@ class Solved(NamedTuple):
     spread: Spread | None = None  # None for the classical covariance
     scale: Array | None = None  # a robust estimate of σ, in place of the one from rss
     effective: Effective | None = None  # None unless weights decay
+    absorbed: Absorbed | None = None
 
     @classmethod
     def of(

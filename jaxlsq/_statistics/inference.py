@@ -76,11 +76,13 @@ def rung(solved: Solved) -> Array:
 
 
 def rank(solved: Solved) -> Array:
-    """With the intercept; −1 if the method has no factor, and otherwise 0 for a failed problem."""
+    """With the intercept and what is absorbed; −1 if the method has no factor, and otherwise 0 for a failed problem."""
     factor = solved.factor
     counted = factor.rank
     if solved.has_intercept:
         counted = counted + ((counted >= 0) & (factor.nobs > 0)).astype(counted.dtype)
+    if solved.absorbed is not None:
+        counted = only(counted >= 0, counted + solved.absorbed.rank, counted)
     if factor.cond is not None:
         counted = only(~solved.failed, counted, 0)
     return _for_each(solved, counted)
@@ -141,6 +143,8 @@ def _hat_trace(solved: Solved) -> tuple[Array, Array, Array | int]:
         known = known & _has_no_ridge(solved)
     if solved.has_intercept:
         directions = directions + (factor.nobs > 0).astype(directions.dtype)
+    if solved.absorbed is not None:
+        directions = directions + solved.absorbed.rank
     return known, directions, 0 if pair is None else (pair[0] * pair[1]).sum((-2, -1))
 
 
@@ -166,7 +170,8 @@ def df_resid(solved: Solved) -> Array:
 
 
 def df_model(solved: Solved) -> Array:
-    return df_used(solved) - int(solved.has_intercept)
+    df = df_used(solved) - int(solved.has_intercept)
+    return df if solved.absorbed is None else df - solved.absorbed.rank.astype(df.dtype)
 
 
 def _positive_df(solved: Solved) -> Array:
@@ -193,15 +198,24 @@ def sigma(solved: Solved) -> Array:
     return only(df > 0, solved.residual) / namespace(df).sqrt(df * weight)
 
 
+def _unexplained(solved: Solved) -> Array:
+    return solved.unexplained if solved.absorbed is None else solved.absorbed.unexplained
+
+
 def r2(solved: Solved) -> Array:
+    return 1 - _unexplained(solved)
+
+
+def within_r2(solved: Solved) -> Array:
     return 1 - solved.unexplained
 
 
 def adjusted_r2(solved: Solved) -> Array:
-    df = _positive_df(solved)
-    total = (sample_size(solved) - int(solved.has_intercept)).astype(df.dtype)
-    defined = (df > 0) & not_negative(solved.unexplained)
-    return 1 - only(defined, solved.unexplained) * (total / only(defined, df))
+    df, unexplained = _positive_df(solved), _unexplained(solved)
+    means = int(solved.has_intercept) if solved.absorbed is None else solved.absorbed.has_constant
+    total = sample_size(solved).astype(df.dtype) - means
+    defined = (df > 0) & not_negative(unexplained)
+    return 1 - only(defined, unexplained) * (total / only(defined, df))
 
 
 def log_likelihood(solved: Solved) -> Array:

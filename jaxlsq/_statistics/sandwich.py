@@ -227,6 +227,7 @@ class _Fitted(NamedTuple):
     @classmethod
     def of(cls, solved: Solved) -> _Fitted:
         df, factor = df_resid(solved), solved.factor
+        df = df if solved.absorbed is None else df + solved.absorbed.nested.astype(df.dtype)
         numbers = solved.coef, factor.root, factor.centre, solved.y_mean, solved.residual
         coef, root, centre, y_mean, residual = trees.map(finite, numbers)
         nobs, df = sample_size(solved).astype(df.dtype), only(df > 0, df, 1)
