@@ -46,6 +46,8 @@ def diagnose(
     """
     if not isinstance(fit, Fit) or isinstance(fit, RobustFit):
         raise TypeError(f"diagnose takes a least-squares Fit, got {type(fit).__name__}")
+    if fit.solved.absorbed is not None:
+        raise ValueError("diagnose takes no fit with effects, controls or instruments")
     if fit.keys is not None:
         raise ValueError("diagnose takes one group or window at a time: pass fit[key] and its rows")
     if not (isinstance(lags, numbers.Integral) and lags > 0):

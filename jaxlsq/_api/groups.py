@@ -42,8 +42,9 @@ from .._stages.sides import Sides
 from .._stages.solved import Solved
 from .._statistics.sandwich import Kind
 from .execution import execute, rows_given
+from .finishing import finish
 from .memory import check_size
-from .regression import Regression, finish
+from .regression import Regression
 
 
 def fit_groups(

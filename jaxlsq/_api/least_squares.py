@@ -13,7 +13,7 @@ from .._results.solution import Solution
 from .._runners.runner import Runner
 from .._stages.solved import Solved
 from .execution import execute
-from .regression import finish
+from .finishing import finish
 
 
 def lstsq(

@@ -1,30 +1,35 @@
 """Regression from a formula and a frame."""
 
 import dataclasses
+import functools
 import numbers
 import warnings
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from typing import Any
 
 import numpy as np
 
 from .._inputs.conversion import ArrayInput, FrameInput, LabelColumn, as_array
+from .._inputs.formula_parts import split_formula
 from .._inputs.frames import with_index
-from .._inputs.labels import Labels
+from .._inputs.labels import NO_LABELS, Labels
 from .._inputs.named_columns import is_single
 from .._inputs.options import CovOption
 from .._inputs.series import Span
 from .._inputs.side_conditions import SideOptions
 from .._inputs.stored_formula import StoredFormula
+from .._inputs.width import Limit
 from .._kernels.arrays import is_tracer
 from .._results.fit import Fit
 from .._results.warning import FitWarning
 from .._statistics.sandwich import Cluster
 from .._status import Status
 from .groups import fit_groups
+from .panels import fit_panel
 from .regression import fit
 from .rolling import fit_rolling
 lazy from .._inputs.formula import Columns, Expansion
+lazy from .._inputs.parsing import terms_of
 
 
 def ols(
@@ -48,7 +53,8 @@ def ols(
 
     Args:
         formula: In formulaic's notation. `"a + b ~ x"` has two targets, each with its own gaps, and
-            `"y ~ x - 1"` has no intercept.
+            `"y ~ x - 1"` has no intercept. In `"y ~ x + [d ~ z] | firm + year"`, z is an instrument
+            for d, and fixed effects follow the bar.
         frame: A pandas, Polars or Arrow frame, a dict of columns, or a list of records. The named
             levels of a pandas index serve as columns too.
         by: The name of a column, or several, for one fit for each group, as in `fit_groups`. A
@@ -83,6 +89,14 @@ def ols(
     if not all(isinstance(name, str) for name in by) or len(set(by)) < len(by):
         raise TypeError("by must name one or more columns of the frame")
     is_windowed = window is not None or halflife is not None
+    parts = split_formula(formula)
+    is_panel = bool(parts.factors) or parts.first_stage is not None
+    if is_panel and (by or is_windowed or "absorb" in options):
+        raise ValueError("a formula with '|' or '[d ~ z]' takes no by, window, halflife or absorb")
+    if parts.first_stage is not None and (
+        refused := {"ridge", *SideOptions._fields} & set(options)
+    ):
+        raise ValueError(f"a formula with instruments takes no {' or '.join(sorted(refused))}")
     if time is not None and not is_windowed:
         raise ValueError("time has no effect without window or halflife")
     ways = cov.groups if isinstance(cov, Cluster) else ()
@@ -94,16 +108,23 @@ def ols(
 
     keys = {name: column(name) for name in by}
     named = [targets] if isinstance(targets, str) else targets
-    expansion = Expansion.parse(
-        formula,
-        columns,
+    limit = Limit.of(max_columns, columns.rows)
+    endogenous, instruments = (
+        terms_of(side, limit) if side else (set(), set()) for side in parts[-2:]
+    )
+    reserved = [name for name in (weights, time, *ways, *by) if isinstance(name, str)]
+    reserved += set().union(*parts.factors.values(), endogenous[1], instruments[1])
+    expand = functools.partial(
+        Expansion.parse,
+        columns=columns,
         targets=None if named is None else list(map(str, named)),
-        reserved=[name for name in (weights, time, *ways, *by) if isinstance(name, str)],
+        reserved=reserved,
         weights=weights if isinstance(weights, str) else None,
         context=context,
         max_columns=max_columns,
         is_windowed=is_windowed,
     )
+    expansion = expand(parts.regression)
 
     names = tuple(expansion.targets)
     Y = expansion.response(columns, names)
@@ -122,16 +143,28 @@ def ols(
     options |= {"intercept": expansion.intercept, "weights": weights}
     sides = SideOptions(**{name: options[name] for name in SideOptions._fields if name in options})
     options |= sides.by_position(expansion.features)
+    if is_panel:
+        absorb = {name: {own: column(own) for own in each} for name, each in parts.factors.items()}
+        options |= {
+            "absorb": absorb or None,
+            "sides": SideOptions(*map(options.pop, SideOptions._fields)),
+        }
+    if parts.first_stage is not None:
+        Z = (first := expand(parts.first_stage)).learn(columns, wanted)
+        options["instruments"] = Z[:, list(_positions(first.terms, instruments[0]))]
+        options["endogenous"] = _positions(expansion.terms, endogenous[0])
 
     def solve(cov: CovOption) -> Fit:
         given: dict[str, Any] = options | {"cov": cov}
+        if is_panel:
+            return fit_panel(X, y, NO_LABELS, {}, **given)
         if not is_windowed:
             return fit_groups(X, y, keys, **given) if by else fit(X, y, **given)
         span = None if isinstance(window, str) and window == "expanding" else window
         given |= {"time": column(time), "halflife": halflife, "groups": keys or None}
         return fit_rolling(with_index(columns.source.index, X), y, span, **given)
 
-    result, state = solve(cov), expansion.state()
+    result, state = solve(cov), expansion.state()._replace(right_side=parts.right_side)
     if cov is None and state.levels and _is_deficient(result):
         # Only the factor that a covariance keeps can tell which combinations of levels had no row.
         with warnings.catch_warnings(action="ignore", category=FitWarning):
@@ -144,6 +177,12 @@ def ols(
         columns.source.backend,
     )
     return dataclasses.replace(result, about=result.about.replace(labels=labels, by=by))
+
+
+def _positions(terms: Mapping[str, Sequence[str]], chosen: Collection[str]) -> tuple[int, ...]:
+    """Where the features of the `chosen` terms lie among those of all."""
+    owners = [term for term, features in terms.items() for _ in features]
+    return tuple(j for j, term in enumerate(owners) if term in chosen)
 
 
 def _is_deficient(result: Fit) -> bool:

@@ -1,20 +1,22 @@
 """Regression: least squares with an intercept, weights, a penalty and missing rows."""
 
 import dataclasses
+from typing import Any
 
-from .._inputs.call import Call, read_call
+from .._inputs.call import read_call
 from .._inputs.conversion import ArrayInput
 from .._inputs.labels import Labels
+from .._inputs.nuisance import AbsorbOption
 from .._inputs.options import CovOption, MethodOption, MissingOption, check_method
 from .._inputs.side_conditions import BoundsOption, ConstraintsOption, ForEach, SideOptions
 from .._methods.solve import Method, solve
-from .._results.about import About
 from .._results.fit import Fit
-from .._results.warning import warn_unless_ok
 from .._runners.runner import Runner
 from .._stages.solved import Solved
 from .._statistics.sandwich import Kind, with_sandwich
 from .execution import execute, rows_given
+from .finishing import finish
+from .panels import fit_panel
 
 
 def fit(
@@ -22,6 +24,8 @@ def fit(
     y: ArrayInput,
     *,
     intercept: bool = True,
+    absorb: AbsorbOption = None,
+    controls: ArrayInput | None = None,
     weights: ArrayInput | None = None,
     ridge: ArrayInput = 0.0,
     lasso: ForEach = 0.0,
@@ -40,6 +44,10 @@ def fit(
             None is no feature.
         y: `[..., n]`, or `[..., n, k]` for several targets.
         intercept: Whether to fit one. It is never penalised.
+        absorb: Fixed effects: a label for each row, or a tuple, dict or frame of such factors. A
+            tuple in place of one factor is their interaction.
+        controls: `[..., n, q]`: columns that are fitted and not reported. With these or `absorb`,
+            the intercept is absorbed too, and the result is a `PanelFit`.
         weights: Precision weights `[..., n]`. A row of weight 0 counts for nothing.
         ridge: A scalar, `[..., 1]` or `[..., p]`. Leading axes of all arrays broadcast.
         lasso: Adds `Σ lassoⱼ·|coefⱼ|`. Shaped like `ridge`, or a dict by the features' names.
@@ -62,19 +70,20 @@ def fit(
         array([-0.5,  2.2])
     """
     sides = SideOptions(bounds, constraints, lasso)
-    call = read_call(
-        "fit",
-        X,
-        y,
-        ridge=ridge,
-        sides=sides,
-        cov=cov,
-        intercept=intercept,
-        weights=weights,
-        missing=missing,
-        min_obs=min_obs,
-        rcond=rcond,
-    )
+    options: dict[str, Any] = {
+        "ridge": ridge,
+        "sides": sides,
+        "cov": cov,
+        "intercept": intercept,
+        "weights": weights,
+        "missing": missing,
+        "min_obs": min_obs,
+        "rcond": rcond,
+    }
+    if absorb is not None or controls is not None:
+        options |= {"absorb": absorb, "controls": controls, "method": method}
+        return fit_panel(X, y, Labels.of(X, y), {"X": X, "y": y}, **options)
+    call = read_call("fit", X, y, **options)
     solved = execute(Regression(check_method(method, sides), call.cov), call)
     return Fit(solved, finish(solved, call, Labels.of(X, y)), rows_given(call.n, solved.status))
 
@@ -91,14 +100,3 @@ class Regression:
         if ridge is not None:
             solved = solved._replace(ridge=ridge[..., None, :])
         return with_sandwich(run, solved, self.cov)
-
-
-def finish(solved: Solved, call: Call, labels: Labels) -> About:
-    """Warn of any NumPy problems that are not OK, and describe the result."""
-    if not call.layout.device:
-        warn_unless_ok(solved.status, call.intercept, solved.trace)
-    return describe(call, labels)
-
-
-def describe(call: Call, labels: Labels) -> About:
-    return About(call.layout.several_targets, None if call.cov is None else str(call.cov), labels)

@@ -21,7 +21,8 @@ from .._stages.rows import Drop
 from .._stages.solved import Solved
 from .._statistics.sandwich import Kind
 from .execution import execute, rows_given
-from .regression import Regression, finish
+from .finishing import finish
+from .regression import Regression
 
 
 def ridge_cv(

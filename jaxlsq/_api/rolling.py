@@ -49,8 +49,8 @@ from .._statistics.decay import classical_spread, effective_rows, relative_to, s
 from .._statistics.sandwich import Kind, Sandwich
 from .._status import Status
 from .execution import execute, is_traced
+from .finishing import describe
 from .memory import check_size
-from .regression import describe
 
 
 def fit_rolling(

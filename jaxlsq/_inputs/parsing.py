@@ -17,7 +17,6 @@ from formulaic.errors import FormulaicError
 from formulaic.parser import DefaultFormulaParser, DefaultOperatorResolver, types
 
 from .expressions import (
-    QUOTED,
     Factor,
     Term,
     needs_backticks,
@@ -26,6 +25,7 @@ from .expressions import (
     term_name,
     variable_factors,
 )
+from .formula_parts import two_sides
 from .messages import listing, warn_caller
 from .width import Limit
 
@@ -147,15 +147,13 @@ def _with_rule(operator: Any, rule: Callable[..., Any]) -> Any:
 
 
 def parse(
-    formula: Any,
+    formula: str,
     names: Sequence[str],
     targets: Sequence[str] | None,
     reserved: Collection[str],
     limit: Limit,
 ) -> Parsed:
     """The formula's `.` is all the `names` but those in its targets and the `reserved` ones."""
-    if not isinstance(formula, str):
-        raise TypeError(f"formula must be text such as 'y ~ a + b', got {type(formula).__name__}")
     aliases = _Aliases(formula)
     plain = replace_quoted(formula, aliases.hide).strip()
 
@@ -171,7 +169,7 @@ def parse(
         return found
 
     # The left side comes first, because it decides what the dot stands for.
-    left_text, right_text = _split(plain)
+    left_text, right_text = two_sides(plain)
     left = sides(f"{left_text} ~ 1", (), ())[0] if left_text.strip() else []
     if any(len(term.factors) != 1 or not term.degree for term in left):
         raise ValueError(f"each target must be one column or expression, got {formula!r}")
@@ -185,17 +183,16 @@ def parse(
     left_out = set(reserved).union(*map(_variables, factors))
     right = sides(f"~ {right_text}", [name for name in names if name not in left_out], left_out)[1]
     terms = [tuple(map(aliases.factor, term.factors)) for term in right]
-    return Parsed(*_told_apart(factors, terms), " ".join(_split(formula)[1].split()))
+    return Parsed(*_told_apart(factors, terms), " ".join(two_sides(formula)[1].split()))
 
 
-def _split(formula: str) -> tuple[str, str]:
-    """The two sides of the tilde that lies outside all quotes and brackets."""
-    depth = 0
-    for at, letter in enumerate(QUOTED.sub(lambda match: " " * len(match[0]), formula)):
-        depth += (letter in "([{") - (letter in ")]}")
-        if letter == "~" and not depth:
-            return formula[:at], formula[at + 1 :]
-    return "", formula
+def terms_of(text: str, limit: Limit) -> tuple[set[str], set[str]]:
+    """The names of the terms in part of a right side, and those in them that could be columns."""
+    terms = [
+        term for term in parse(f"~ {text}", (), [""], (), limit).terms if variable_factors(term)
+    ]
+    factors = (factor for term in terms for factor in variable_factors(term))
+    return set(map(term_name, terms)), set[str]().union(*map(_variables, factors))
 
 
 def _variables(factor: Factor) -> set[str]:

@@ -141,6 +141,15 @@ HOST_TREE_TILE = 1024
 # A stream's chunk is summarised in slices of this size, so that QR rereads only what is cached.
 STREAM_BYTES = 32 * MIB
 
+# Effects and controls
+
+# NumPy takes them out of this many tiles at a time, since each takes several regressions.
+ABSORBED_TILES = 8
+# Up to this many levels beside the largest factor's, a dense factor repays a slow iteration.
+SCHUR_LEVELS = 8192
+# It is not made if that takes over this many products for each row.
+SCHUR_PAIRS = 128
+
 # Frames and labels
 
 # NumPy data are searched for gaps this much at a time, in threads.

@@ -3,7 +3,7 @@
 import dataclasses
 from typing import Any
 
-from .._inputs.labels import NO_LABELS, Labels
+from .._inputs.labels import NO_LABELS, Keys, Labels
 from .._kernels.arrays import Array
 from .._stages.solved import Solved
 
@@ -16,6 +16,11 @@ class About:
     cov: str | None = None  # the covariance's name in a summary; None if there is none
     labels: Labels = NO_LABELS
     by: tuple[str, ...] = ()  # the key columns that name a group
+    # The names of absorbed factors, and their levels, which are None if they were traced.
+    factors: tuple[str, ...] = ()
+    levels: tuple[Keys | None, ...] = ()
+    endogenous: tuple[int, ...] = ()  # positions among the features
+    instruments: int = 0
 
     def replace(self, **changes: Any) -> About:
         return dataclasses.replace(self, **changes)

@@ -21,9 +21,10 @@ class Work(NamedTuple):
     columns: int = 0  # numbers that it keeps for each row, beside X and Y
     sums_only: bool = False  # whether it can read the rows where they lie
     copies: bool = False  # whether it keeps several copies of the rows
+    tiles: int = 1  # that it takes at once, if it has many steps of its own to repay
 
     def tile_bytes(self, tuning: Tuning) -> int:
-        return tuning.repair_bytes if self.copies else tuning.tile_bytes
+        return self.tiles * (tuning.repair_bytes if self.copies else tuning.tile_bytes)
 
 
 class Span(NamedTuple):

@@ -105,7 +105,8 @@ class Absorbed(NamedTuple):
 
     rank: Array  # [...]: how many of them are independent
     nested: Array  # [...]: of those, the ones that a clustered covariance does not count
-    unexplained: Array  # [...]: 1 − R², where `Solved` has that of what they leave
+    unexplained: Array  # [...]: 1 − R² of y
+    within: Array  # [...]: and of what these terms leave of y
     has_constant: Array  # [...]
 
 

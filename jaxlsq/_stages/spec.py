@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from .._kernels import trees
-from .._kernels.arrays import Array, broadcast
+from .._kernels.arrays import Array, broadcast, namespace
 from .._kernels.trees import static
 from .sides import Sides
 
@@ -43,6 +43,12 @@ class Spec:
 
     def replace(self, **changes: Any) -> Spec:
         return Spec(**self.__dict__ | changes)
+
+    def with_cutoff(self, least: Array) -> Spec:
+        """With a cutoff of at `least` so much `[...]`."""
+        xp = namespace(self.cutoff, least)
+        cutoff, min_obs = xp.broadcast_arrays(xp.maximum(self.cutoff, least), self.min_obs)
+        return self.replace(cutoff=cutoff, min_obs=min_obs)
 
     @property
     def batch(self) -> tuple[int, ...]:

@@ -207,7 +207,7 @@ def r2(solved: Solved) -> Array:
 
 
 def within_r2(solved: Solved) -> Array:
-    return 1 - solved.unexplained
+    return 1 - (solved.unexplained if solved.absorbed is None else solved.absorbed.within)
 
 
 def adjusted_r2(solved: Solved) -> Array:
