@@ -1,0 +1,114 @@
+"""Two-stage least squares, against linearmodels."""
+
+import numpy as np
+import pandas as pd
+import pytest
+from linearmodels.datasets import mroz
+from linearmodels.iv import IV2SLS
+from numpy.testing import assert_allclose, assert_array_equal
+from statsmodels.regression.linear_model import WLS
+
+import jaxlsq
+from jaxlsq import Status
+
+pytestmark = pytest.mark.filterwarnings("ignore::jaxlsq.FitWarning")
+
+N, RNG = 150, np.random.default_rng(0)
+X, Z, ERROR = RNG.normal(size=(N, 2)), RNG.normal(size=(N, 3)), RNG.normal(size=N)
+GROUP, W = RNG.integers(0, 6, N), RNG.uniform(0.5, 2, N)
+D = Z @ RNG.normal(size=(3, 2)) + X + ERROR[:, None] + RNG.normal(size=(N, 2))
+Y = X @ [1, -1] + D @ [2, 0.5] + GROUP + ERROR
+CLUSTERS = np.arange(N) % 15
+
+
+def test_mroz():
+    frame = mroz.load()  # Women who do not work have no wage, so their rows are dropped.
+    f = jaxlsq.ols("lwage ~ exper + expersq + [educ ~ fatheduc + motheduc]", frame)
+    assert f.param_names == ("Intercept", "exper", "expersq", "educ") and f.nobs == 428
+    assert_allclose([f.params[-1], f.stderr[-1]], [0.0613966, 0.0314367], atol=5e-8)
+    assert_allclose(np.nansum(f.residuals(frame) ** 2), f.rss)
+    # Wooldridge's Introductory Econometrics gives this F in Example 15.5.
+    assert "First-stage F for educ: 55.4" in repr(f.summary())
+
+
+@pytest.mark.parametrize(
+    ("cov", "theirs"),
+    [
+        ("classical", {"cov_type": "unadjusted"}),
+        ("HC1", {"cov_type": "robust"}),
+        (jaxlsq.Cluster(CLUSTERS), {"cov_type": "clustered", "clusters": CLUSTERS}),
+    ],
+)
+@pytest.mark.parametrize("absorbs", [False, True])
+def test_agreement_with_linearmodels(absorbs, cov, theirs):
+    others = np.eye(6)[GROUP] if absorbs else np.ones((N, 1))
+    exogenous = np.column_stack([others, X])
+    full = IV2SLS(Y, exogenous, D, Z, weights=W).fit(debiased=True, **theirs)
+    f = jaxlsq.fit_iv(X, Y, D, Z, weights=W, cov=cov, absorb=GROUP if absorbs else None)
+    size = len(f.params)
+    assert_allclose([f.params, f.stderr], [full.params[-size:], full.std_errors[-size:]], 1e-9)
+    assert_allclose([f.r2, f.df_resid], [full.rsquared, full.df_resid], 1e-9)
+    assert np.isnan(f.aic)
+
+    kinds = {"classical": {}, "HC1": {"cov_type": "HC1"}}
+    kind = kinds.get(cov, {"cov_type": "cluster", "cov_kwds": {"groups": CLUSTERS}})
+    stages = [WLS(d, np.column_stack([Z, exogenous]), W).fit(**kind) for d in D.T]
+    tests = [stage.f_test(np.eye(3, len(stage.params))) for stage in stages]
+    assert_allclose(f.first_stage.statistic, [test.fvalue for test in tests], 1e-9)
+    assert_allclose(f.first_stage.pvalue, [test.pvalue for test in tests], 1e-7)
+
+
+def test_a_batch_of_instruments_and_targets_with_gaps():
+    instruments, targets = np.stack([Z, Z + Z**2]), np.column_stack([Y, Y + X[:, 0] ** 2])
+    instruments[1, 3, 0], targets[5, 1] = np.nan, np.nan
+    f = jaxlsq.fit_iv(X, targets, D, instruments)
+    assert f.first_stage.statistic.shape == (2, 2, 2)
+    for i, j in np.ndindex(2, 2):
+        rows = np.isfinite(instruments[i, :, 0] + targets[:, j])
+        data = targets[:, j], np.column_stack([np.ones(N), X]), D, instruments[i]
+        full = IV2SLS(*(a[rows] for a in data)).fit(cov_type="unadjusted", debiased=True)
+        assert_allclose([f[i, j].params, f[i, j].stderr], [full.params, full.std_errors], 1e-9)
+
+
+def test_an_under_identified_model_is_flagged():
+    both = np.column_stack([np.ones(N), X, D[:, 0]])
+    unrelated = Z[:, 0] - both @ np.linalg.lstsq(both, Z[:, 0])[0]
+    fits = [
+        jaxlsq.fit_iv(X, Y, D, Z[:, 0]),
+        jaxlsq.fit_iv(X, Y, D[:, 0], X[:, 0]),
+        jaxlsq.fit_iv(X, Y, D[:, 0], unrelated),
+        jaxlsq.fit_iv(None, Y, D[:, 0], unrelated),
+        jaxlsq.fit_iv(X, Y, D[:, 0], GROUP, absorb=GROUP),
+    ]
+    assert_array_equal([f.status for f in fits], Status.RANK_DEFICIENT)
+    assert np.isnan([f.stderr[-1] for f in fits]).all()
+
+
+def test_the_summary_notes_a_weak_instrument():
+    noise = np.random.default_rng(1).normal(size=N)
+    assert "instruments for d0 are weak" in repr(jaxlsq.fit_iv(X, Y, D[:, 0], noise).summary())
+    assert "weak" not in repr(jaxlsq.fit_iv(X, Y, D[:, 0], D[:, 0] + noise).summary())
+
+
+def test_a_formula_with_categories_effects_and_a_dot():
+    frame = pd.DataFrame({"y": Y, "a": X[:, 0], "d": D[:, 0], "z": CLUSTERS % 3, "g x": GROUP})
+    f = jaxlsq.ols("y ~ . + [d ~ C(z)] | C(`g x`)", frame)
+    exogenous = np.column_stack([np.eye(6)[GROUP], X[:, 0]])
+    full = IV2SLS(Y, exogenous, D[:, 0], np.eye(3)[frame.z][:, 1:]).fit()
+    assert f.param_names == ("a", "d")
+    assert_allclose(f.params, full.params[-2:], 1e-9)
+    assert_allclose(f.residuals(frame), full.resids, atol=1e-9)
+
+
+@pytest.mark.parametrize(
+    ("formula", "options", "message"),
+    [
+        ("y ~ a | g | d ~ z", {}, r"one '\|'"),
+        ("y ~ a * [d ~ z]", {}, "as one term"),
+        ("y ~ [a ~ z] + [d ~ z]", {}, "as one term"),
+        ("y ~ [d ~ z]", {"ridge": 1}, "takes no ridge"),
+    ],
+)
+def test_mistakes_in_a_formula_are_named(formula, options, message):
+    with pytest.raises(ValueError, match=message):
+        jaxlsq.ols(formula, dict.fromkeys("yadzg", Y), **options)
