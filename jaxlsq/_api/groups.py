@@ -40,6 +40,8 @@ from .._runners.runner import Runner
 from .._sources.runs import Runs
 from .._stages.sides import Sides
 from .._stages.solved import Solved
+from .._statistics.inference import with_known_variance
+from .._statistics.labelled import Timed
 from .._statistics.sandwich import Kind
 from .execution import execute, rows_given
 from .memory import check_size
@@ -75,7 +77,8 @@ def fit_groups(
             labels need it; any of them outside that range leaves its row out.
         ridge: As in `fit`; `[groups, 1]` or `[groups, p]` gives each group its own.
         lasso, bounds, constraints: As in `fit`, and likewise with a leading axis of the groups.
-        cov: As in `fit`, within each group. JAX arrays have only `"classical"` and None.
+        cov: As in `fit`, within each group. JAX arrays have only `"classical"`, `"known"` and
+            None.
         method: As in `fit`. JAX arrays have only `"auto"`, `"qr"` and `"pinv"`.
         intercept, weights, missing, min_obs, rcond: As in `fit`.
 
@@ -156,11 +159,13 @@ class _Groups:
             codes = np.full(1, -1, np.int32)
         if is_jax(table.rows.X):
             solved = solve_scattered(table.rows, spec, codes, count, self.method)
+            solved = with_known_variance(solved) if self.cov == "known" else solved
         else:
             if table.in_place:  # Only JAX labels may lie outside the keys.
                 codes = np.where((codes >= 0) & (codes < count), codes.astype(int), -1)
             order, start, stop = sort_rows(np.asarray(codes), count)
             runs = Runs(trees.map(contiguous, table.rows), spec, start, stop, order)
+            runs = runs._replace(needs_ranks=isinstance(self.cov, Timed))
             solved = run.over(runs).map(Regression(self.method, self.cov), work=self.method.work)
             if table.in_place:  # JAX arrays get the shapes that a trace would give them.
                 solved = spread(solved._replace(ridge=None), (count,))

@@ -19,7 +19,7 @@ from .._inputs.stored_formula import StoredFormula
 from .._kernels.arrays import is_tracer
 from .._results.fit import Fit
 from .._results.warning import FitWarning
-from .._statistics.sandwich import Cluster
+from .._statistics.sandwich import HAC, Cluster
 from .._status import Status
 from .groups import fit_groups
 from .regression import fit
@@ -59,7 +59,7 @@ def ols(
         time, halflife: As in `fit_rolling`. `time` may name a column.
         targets: Names of columns, in place of the formula's left side.
         weights: The name of a column, or an array as in `fit`.
-        cov: As in `fit`. `Cluster` may name columns.
+        cov: As in `fit`. `Cluster` and `HAC` may name columns.
         context: Further functions and values that the formula may use.
         max_columns: How many columns categories, splines and interactions may expand to. By default
             2000, or fewer if that would take over 2 GiB.
@@ -85,7 +85,7 @@ def ols(
     is_windowed = window is not None or halflife is not None
     if time is not None and not is_windowed:
         raise ValueError("time has no effect without window or halflife")
-    ways = cov.groups if isinstance(cov, Cluster) else ()
+    ways = cov.labels if isinstance(cov, Cluster | HAC) else ()
     for name, given in [("weights", weights), ("time", time), *(("groups", way) for way in ways)]:
         columns.check_index(name, given)
 
@@ -114,8 +114,8 @@ def ols(
         if isinstance(weights, np.ndarray) and weights.shape == wanted.shape:
             wanted &= (weights != 0) & ~np.isnan(weights)
     X = expansion.learn(columns, wanted)
-    if isinstance(cov, Cluster):
-        cov = Cluster(*map(column, ways), correction=cov.correction)
+    if isinstance(cov, Cluster | HAC):
+        cov = cov.with_labels(column)
 
     several = len(names) > 1 or not (targets is None or isinstance(targets, str))
     y = Y if several else Y[:, 0]

@@ -46,6 +46,8 @@ from .._stages.solved import Solved, Spread
 from .._stages.spec import Keep, Spec
 from .._statistics import sandwich
 from .._statistics.decay import classical_spread, effective_rows, relative_to, sandwich_spread
+from .._statistics.inference import with_known_variance
+from .._statistics.labelled import Timed
 from .._statistics.sandwich import Kind, Sandwich
 from .._status import Status
 from .execution import execute, is_traced
@@ -87,7 +89,8 @@ def fit_rolling(
         min_obs: An entry with fewer rows that count is NaN, with status `TOO_FEW_ROWS`, which
             warns unless the series has only just begun. By default the whole of a window of rows,
             or else the number of parameters.
-        cov: As in `fit`. All but `"classical"` and None need NumPy arrays, and reread each window.
+        cov: As in `fit`. All but `"classical"`, `"known"` and None need NumPy arrays, and reread
+            each window.
         method: As in `fit`. The same holds for all but `"auto"`, `"qr"` and `"pinv"`.
         intercept, weights, ridge, lasso, bounds, constraints, missing, rcond: As in `fit`.
 
@@ -200,6 +203,8 @@ class _Rolling:
         if isinstance(self.cov, Sandwich) and solved.factor.root is not None:
             runs = schedule.on_host(table, spec, clock).as_runs()
             solved = solved._replace(spread=_sandwich(runs, solved, self.cov))
+        elif self.cov == "known":
+            solved = with_known_variance(solved)
 
         def by_row(a: Array) -> Array:
             if math.prod(shape) * source.targets == 0:
@@ -232,6 +237,7 @@ class _Rolling:
 
 
 def _sandwich(runs: Runs, solved: Solved, kind: Sandwich) -> Spread:
+    runs = runs._replace(needs_ranks=isinstance(kind, Timed))
     if runs.clock is not None:
         return sandwich_spread(runs, solved, kind)
     return Host(runs).map(

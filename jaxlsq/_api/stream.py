@@ -38,10 +38,12 @@ from .._sources.dense import Dense
 from .._sources.summary import Summarised
 from .._stages.spec import Keep, Spec
 from .._stages.triangles import Triangle, merge
+from .._statistics.inference import with_known_variance
 
 DOUBLE = np.dtype(np.float64)
 
 type SummaryMethod = Literal["auto", "qr", "pinv"]
+type SummaryCov = Literal["classical", "known"] | None
 Chunk = (
     tuple[ArrayInput | None, ArrayInput] | tuple[ArrayInput | None, ArrayInput, ArrayInput | None]
 )
@@ -130,7 +132,7 @@ class RowSummary:
         lasso: ForEach = 0.0,
         bounds: BoundsOption = None,
         constraints: ConstraintsOption = None,
-        cov: Literal["classical"] | None = "classical",
+        cov: SummaryCov = "classical",
         min_obs: int = 1,
         method: SummaryMethod = "auto",
         rcond: float | None = None,
@@ -167,6 +169,7 @@ class RowSummary:
             solved = solver.solve(Host(source), spec.keep)
             solved = source.triangle()[1].checked_for(solved, dtype)
             solved = without_targets(solved, axes)._replace(ridge=penalty)
+            solved = with_known_variance(solved) if cov == "known" else solved
             solved = solved if self._features else without_blank_feature(solved)
             solved = solved if self._several_targets else without_targets(solved, axes - 1)
             solved = trees.map(lambda a: a.astype(dtype if a.dtype == DOUBLE else a.dtype), solved)
@@ -290,7 +293,7 @@ def fit_stream(
     lasso: ForEach = 0.0,
     bounds: BoundsOption = None,
     constraints: ConstraintsOption = None,
-    cov: Literal["classical"] | None = "classical",
+    cov: SummaryCov = "classical",
     missing: MissingOption = None,
     min_obs: int = 1,
     method: SummaryMethod = "auto",

@@ -19,7 +19,7 @@ from .._sources.shards import Placement
 from .._stages.rows import Drop, Rows, may_hold_nan
 from .._stages.sides import CORE_AXES, Sides
 from .._stages.spec import DEFAULT_RCOND_IN_EPS, Keep, Spec
-from .._statistics.sandwich import Cluster, Kind
+from .._statistics.sandwich import HAC, Cluster, Kind
 from . import options
 from .arguments import Data, Layout, read
 from .clusters import check_cov, cluster_codes
@@ -124,7 +124,7 @@ def read_call(
         raise TypeError(f"{function} takes real data only; use lstsq for complex X or y")
     kind, bounds = check_cov(cov), tuple[int, ...]()
     drop = _drop(options.check_missing(missing), data, layout)
-    if isinstance(cov, Cluster):
+    if isinstance(cov, Cluster | HAC) and cov.labels:
         n = data.y.shape[-1 - layout.several_targets]
         dropped = functools.partial(_dropped_rows, data, layout, drop, groups)
         codes, bounds = cluster_codes(cov, n, layout, dropped, X=X, y=y)

@@ -40,9 +40,9 @@ def check_method(method: Any, sides: SideOptions | None = None) -> Method:
 def check_summary(where: str, method: Method, cov: object = None) -> None:
     """Refuse a method or covariance that would have to read the rows again."""
     reason = f"is not available {where}, which keeps only a summary of the rows"
-    if not (cov is None or (isinstance(cov, str) and cov == "classical")):
+    if not (cov is None or (isinstance(cov, str) and cov in ("classical", "known"))):
         name = "Cluster" if isinstance(cov, Cluster) else str(cov)
-        raise ValueError(f"cov={name!r} {reason}; use 'classical' or None")
+        raise ValueError(f"cov={name!r} {reason}; use 'classical', 'known' or None")
     if method not in SUMMARY_METHODS:
         raise ValueError(f"method={_name(method)!r} {reason}; use 'auto', 'qr' or 'pinv'")
 

@@ -3,6 +3,7 @@
 import math
 import operator
 from collections.abc import Callable, Sequence
+from typing import Any
 
 import numpy as np
 lazy import jax
@@ -10,7 +11,7 @@ lazy import jax.numpy as jnp
 lazy from jax import lax
 
 from . import sizes
-from .arrays import Array, is_jax, pad
+from .arrays import Array, broadcast, is_jax, join, pad
 from .doubled import mantissa_and_exponent
 from .platforms import device_tuning
 
@@ -89,19 +90,74 @@ def count_codes(codes: Array, bound: int) -> Array:
     return np.bincount(codes, minlength=bound)[:bound].astype(np.int32)
 
 
-def sum_by_code(columns: Array, codes: Array, bound: int) -> Array:
+class SumsByCode:
+    """For each code under `bound`, the sums of the rows that have it, added a part at a time.
+
+    NumPy adds in place, so that a part costs nothing for the codes that it lacks, and in float64,
+    since it adds one row after another.
+    """
+
+    def __init__(self, bound: int) -> None:
+        self.bound = bound
+        self._totals: Any = None  # [c, ..., bound] for NumPy, and [..., bound, c] for JAX
+
+    def add(self, blocks: Sequence[Array], codes: Array) -> None:
+        """`blocks` `[..., c, n]` are the columns of the rows, whose `codes` are `[..., n]`."""
+        if is_jax(*blocks):
+            own = _scattered(join(blocks, -2, core=2).mT, codes, self.bound)
+            self._totals = own if self._totals is None else self._totals + own
+            return
+        columns = [block[..., j, :] for block in blocks for j in range(block.shape[-2])]
+        shape = broadcast(codes.shape, *(column.shape for column in columns))
+        if self._totals is None:
+            self._totals = np.zeros((len(columns), *shape[:-1], self.bound))
+        slots = _slots(codes, shape[:-1], self.bound)
+        for total, column in zip(self._totals, columns, strict=True):
+            terms = np.broadcast_to(column.astype(total.dtype, copy=False), shape)
+            np.add.at(total.reshape(-1), slots, terms.ravel())
+
+    def totals(self, dtype: np.dtype) -> Array:
+        """`[..., c, bound]`."""
+        if is_jax(self._totals):
+            return self._totals.mT
+        return np.moveaxis(self._totals.astype(dtype, copy=False), 0, -2)
+
+
+def _slots(codes: Array, batch: tuple[int, ...], bound: int) -> np.ndarray:
+    """Where each of the `codes` `[..., n]` falls in a flattened array `[*batch, bound]`."""
+    return np.ravel(codes + bound * np.arange(math.prod(batch)).reshape(*batch, 1))
+
+
+def largest_by_code(values: Array, codes: Array, bound: int) -> Array:
+    """`[..., bound]`: the largest of 0 and the `values` with each code. Both are `[..., n]`."""
+    batch = codes.shape[:-1]
+    if is_jax(values, codes):
+        zeros = jnp.zeros(bound, values.dtype)
+        return jnp.vectorize(lambda v, c: zeros.at[c].max(v), signature="(n),(n)->(m)")(
+            values, codes
+        )
+    largest = np.zeros((*batch, bound), values.dtype)
+    np.maximum.at(largest.reshape(-1), _slots(codes, batch, bound), np.ravel(values))
+    return largest
+
+
+def ranks(codes: np.ndarray, axis: int) -> np.ndarray:
+    """The distinct `codes` along `axis`, numbered from 0 in their order."""
+    order, found = codes.argsort(axis), np.empty(codes.shape, np.int32)
+    ordered = np.take_along_axis(codes, order, axis)
+    is_fresh = np.diff(ordered, axis=axis, prepend=ordered.take([0], axis)) != 0
+    np.put_along_axis(found, order, is_fresh.cumsum(axis, dtype=np.int32), axis)
+    return found
+
+
+def _scattered(columns: Array, codes: Array, bound: int) -> Array:
     """`[..., bound, q]`: the sums of the rows of `columns` `[..., n, q]` that have each code."""
     *batch, _, q = columns.shape
-    if not is_jax(columns):
-        count = math.prod(batch)
-        cells = (codes + bound * np.arange(count).reshape(*batch, 1)).ravel()
-        totals = [np.bincount(cells, columns[..., j].ravel(), count * bound) for j in range(q)]
-        return np.stack(totals, -1).reshape(*batch, bound, q).astype(columns.dtype, copy=False)
     if codes.ndim == 1:
         return jnp.zeros((*batch, bound, q), columns.dtype).at[..., codes, :].add(columns)
     if len(codes) == 1:
-        return jax.vmap(lambda a: sum_by_code(a, codes[0], bound))(columns)
-    return jax.vmap(lambda a, c: sum_by_code(a, c, bound))(columns, codes)
+        return jax.vmap(lambda a: _scattered(a, codes[0], bound))(columns)
+    return jax.vmap(lambda a, c: _scattered(a, c, bound))(columns, codes)
 
 
 def moving_sums(rows: Array, width: int) -> Array:

@@ -42,7 +42,11 @@ def _labels(formula: FormulaState | None, **names: Any) -> Labels:
 
 
 def _cluster_fields(cluster: Cluster) -> dict[str, Any]:
-    return {"groups": cluster.groups, "correction": cluster.correction}
+    return {
+        "groups": cluster.groups,
+        "correction": cluster.correction,
+        "jackknife": cluster.jackknife,
+    }
 
 
 def register_all() -> None:

@@ -103,9 +103,10 @@ def _of_one(solved: Solved, about: About, notes: list[str], level: float) -> Rep
         tails = f"{50 - 50 * level:g}%", f"{50 + 50 * level:g}%"
         limits, tvalues = inference.conf_int(solved, level), inference.tvalues(solved)
         columns += [[tail, *_column(side)] for tail, side in zip(tails, limits.T, strict=True)]
+        letter = "z" if _is_known(solved) else "t"
         columns += [
-            ["t value", *(f"{t:.2f}" if abs(t) < 1e5 else _number(t, 3) for t in tvalues)],
-            ["Pr(>|t|)", *map(_pvalue, log_p)],
+            [f"{letter} value", *(f"{t:.2f}" if abs(t) < 1e5 else _number(t, 3) for t in tvalues)],
+            [f"Pr(>|{letter}|)", *map(_pvalue, log_p)],
             ["", *(next((s for p, s in STARS.items() if v < math.log(p)), "") for v in log_p)],
         ]
         lines.insert(0, "Significance: " + ", ".join(f"{s} under {p}" for p, s in STARS.items()))
@@ -147,7 +148,10 @@ def _of_batch(solved: Solved, about: About, notes: list[str], level: float) -> R
 def _on_model(solved: Solved, about: About) -> Iterator[str]:
     """The lines under the table of one fit."""
     df, r2 = inference.df_resid(solved), inference.r2(solved)
-    if df > 0:
+    is_known = _is_known(solved)
+    if df > 0 and is_known:
+        yield f"Residual chi-squared: {_number(solved.rss)} on {_count(df, 'degree')} of freedom"
+    elif df > 0:
         sigma = _number(inference.sigma(solved))
         yield f"Residual standard error: {sigma} on {_count(df, 'degree')} of freedom"
     if np.isfinite(np.asarray(r2)):
@@ -155,7 +159,12 @@ def _on_model(solved: Solved, about: About) -> Iterator[str]:
         yield f"R-squared{'' if solved.has_intercept else ' (uncentred)'}: {r2:.4f}{adjusted}"
     if about.cov is None:
         return
-    if (test := f_test(solved, about, None, 0)).statistic >= 0:
+    if (test := f_test(solved, about, None, 0)).statistic >= 0 and is_known:
+        yield (
+            f"Wald chi-squared: {_number(test.statistic * test.df_num)} on "
+            f"{_count(test.df_num, 'degree')} of freedom, p-value: {_pvalue(test.log_pvalue)}"
+        )
+    elif test.statistic >= 0:
         yield (
             f"F statistic: {_number(test.statistic)} on {test.df_num:.0f} and {test.df_denom:.0f} "
             f"degrees of freedom, p-value: {_pvalue(test.log_pvalue)}"
@@ -185,6 +194,8 @@ def _on_covariance(solved: Solved, about: About) -> Iterator[str]:
         yield "There are no standard errors, because the fit was made with cov=None."
     elif solved.factor.root is None:
         yield "There are no standard errors, because this method keeps no factor."
+    elif _is_known(solved):
+        yield "Variances are taken as exactly 1/weight, so tests are normal and chi-squared."
     elif about.cov != "classical":
         df = None if solved.spread is None or solved.status.ndim else solved.spread.df
         extra = (
@@ -197,6 +208,12 @@ def _on_covariance(solved: Solved, about: About) -> Iterator[str]:
             f"There is no standard error for {listing(names.tolist())}: this covariance gives "
             "no variance beyond rounding. That happens when the fit forces the residuals to cancel "
             "in each cluster or row that bears on a parameter, as with a level for each cluster."
+        )
+    if (lost := inference.lost_without_a_cluster(solved)) is not None and lost.any():
+        names = np.array(param_names(solved, about))[lost.reshape(-1, lost.shape[-1]).any(0)]
+        yield (
+            f"There is no standard error for {listing(names.tolist())}, and no joint test: "
+            "without one of the clusters, the data do not determine every parameter."
         )
     if solved.effective is not None:
         yield "Weights decay, so degrees of freedom count the effective number of rows."
@@ -241,12 +258,18 @@ def _on_one(solved: Solved, about: About) -> Iterator[str]:
     )
     if is_testable and math.isnan(f_test(solved, about, None, 0).statistic):
         yield "There is no F test: the side conditions rule out its hypothesis, or leave none."
+    if _is_known(solved):
+        return
     if inference.df_resid(solved) == 0:
         yield "No residual degrees of freedom are left, so there are no standard errors."
     elif np.isnan(np.asarray(solved.unexplained)):
         yield "The target is constant."
     elif solved.unexplained <= (EXACT_FIT * np.finfo(solved.coef.dtype).eps) ** 2:
         yield "The fit is exact up to rounding, so standard errors and tests mean little."
+
+
+def _is_known(solved: Solved) -> bool:
+    return bool(np.any(inference.has_known_variance(solved)))
 
 
 def _is_robust(solved: Solved) -> bool:

@@ -105,12 +105,13 @@ def _tiles[T](
                 return in_blocks(a[(*before, slice(start, start + size))])
             return in_blocks(lax.dynamic_slice_in_dim(a, start, size, axis))
 
-        X, Y, w = trees.map(cut, (rows.X, rows.Y, rows.weights))
+        tile = trees.map(cut, rows)
+        w = tile.weights
         # The last tile goes back over rows that have been counted.
         if first > start if xp is np else n % size:
             fresh = in_blocks((start + xp.arange(size) >= first)[(None,) * axis])
             w = fresh.astype(rows.dtype) if w is None else only(fresh, w, 0)
-        results = function(Rows(X, Y, w, rows.dtype, rows.drop), *constants)
+        results = function(tile.replace(weights=w), *constants)
         return merge(trees.map(lambda a: xp.moveaxis(a, axis, 0), results))
 
     return visit, np.arange(

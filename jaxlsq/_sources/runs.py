@@ -11,6 +11,7 @@ from typing import NamedTuple
 import numpy as np
 
 from .._kernels import sizes, trees
+from .._kernels.reductions import ranks
 from .._runners.buffers import Buffers
 from .._runners.host import Cut, cut, padded_rows
 from .._runners.picking import pick
@@ -30,6 +31,7 @@ class Runs(NamedTuple):
     stop: np.ndarray
     order: np.ndarray | None = None
     clock: Clock | None = None  # with ages from each run's end
+    needs_ranks: bool = False  # whether `Rows.clusters` may skip no code within a run
 
     @property
     def batch(self) -> tuple[int, ...]:
@@ -98,11 +100,9 @@ class Runs(NamedTuple):
             numbers = trees.map(lambda a: a.astype(self.table.dtype, copy=False), numbers)
         X, Y, weights = numbers
         rows = self.table.replace(X=X, Y=Y, weights=weights, clusters=take("clusters"))
-        if rows.clusters is not None and max(rows.cluster_bounds) > height:
-            bounds = (height,) * len(rows.cluster_bounds)
-            rows = rows.replace(
-                clusters=_renumber(np.asarray(rows.clusters)), cluster_bounds=bounds
-            )
+        if rows.clusters is not None and (self.needs_ranks or max(rows.cluster_bounds) > height):
+            bounds = tuple(min(bound, height) for bound in rows.cluster_bounds)
+            rows = rows.replace(clusters=ranks(np.asarray(rows.clusters), 1), cluster_bounds=bounds)
         return Dense(rows, pick(self.spec, self.batch, tile.picked), in_place=tile.compiles)
 
 
@@ -120,12 +120,3 @@ def buckets(lengths: np.ndarray, least: int) -> Iterator[tuple[int, np.ndarray]]
         count = wasteful.argmax() if wasteful.any() else len(own)
         yield rows, np.sort(waiting[:count])
         waiting = waiting[count:]
-
-
-def _renumber(codes: np.ndarray) -> np.ndarray:
-    """Number the distinct codes `[runs, rows, ways]` from 0 within each run."""
-    order = codes.argsort(1)
-    ordered = np.take_along_axis(codes, order, 1)
-    ranks = (np.diff(ordered, axis=1, prepend=ordered[:, :1]) != 0).cumsum(1, dtype=np.int32)
-    np.put_along_axis(codes, order, ranks, 1)
-    return codes

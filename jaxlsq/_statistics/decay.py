@@ -25,7 +25,8 @@ from .._stages.rows import Rows
 from .._stages.solved import Effective, Solved, Spread
 from .._stages.spec import Keep, Spec
 from . import inference, sandwich
-from .sandwich import Clustered, Sandwich
+from .labelled import Labelled
+from .sandwich import Sandwich
 from .whitening import identity, less_means, whiten
 
 # A sandwich first reads only the rows whose decay is over √eps divided by this.
@@ -117,7 +118,7 @@ def sandwich_spread(runs: Runs, solved: Solved, kind: Sandwich) -> Spread:
     leverage. That happens after a huge outlier, or if only old rows determine some parameter.
     """
     assert runs.clock is not None and runs.order is None
-    kind = dataclasses.replace(kind, decays=True) if isinstance(kind, Clustered) else kind
+    kind = dataclasses.replace(kind, decays=True) if isinstance(kind, Labelled) else kind
     tolerance = runs.spec.eps**0.5
     first = np.empty_like(runs.start)
     first[runs.stop - 1] = runs.start

@@ -22,7 +22,7 @@ from .._kernels.arrays import (
     safe_sqrt,
 )
 from .._kernels.products import diagonal, dot, matmul, norm
-from .._stages.solved import Solved
+from .._stages.solved import Solved, Spread
 from .._stages.spec import DEFAULT_RCOND_IN_EPS
 from .distributions import log_t_tail, probability, t_quantile
 from .undefined import not_negative, product
@@ -62,9 +62,19 @@ def active(solved: Solved) -> Array:
 
 def has_error(solved: Solved) -> Array:
     """`[..., P]`: the parameters that the data determine, and that no edge holds."""
+    determined = identified(solved)
+    if (lost := lost_without_a_cluster(solved)) is not None:
+        determined = determined & ~lost
     if solved.face is None:
-        return identified(solved)
-    return identified(solved) & ~pad(active(solved), -1, before=int(solved.has_intercept))
+        return determined
+    return determined & ~pad(active(solved), -1, before=int(solved.has_intercept))
+
+
+def lost_without_a_cluster(solved: Solved) -> Array | None:
+    """`[..., P]`: the parameters that some refit of a jackknife does not determine."""
+    if solved.spread is None or (variances := solved.spread.variances) is None:
+        return None
+    return variances != variances
 
 
 def nobs(solved: Solved) -> Array:
@@ -76,7 +86,7 @@ def rung(solved: Solved) -> Array:
 
 
 def rank(solved: Solved) -> Array:
-    """With the intercept and what is absorbed; −1 if the method has no factor, and otherwise 0 for a failed problem."""
+    """With the intercept and absorbed terms; −1 without a factor, or else 0 after a failure."""
     factor = solved.factor
     counted = factor.rank
     if solved.has_intercept:
@@ -110,6 +120,21 @@ def unbiased(solved: Solved) -> Array:
 
 def _has_no_ridge(solved: Solved) -> Array | bool:
     return True if solved.ridge is None else (solved.ridge == 0).all(-1)
+
+
+# Known variances
+
+
+def with_known_variance(solved: Solved) -> Solved:
+    """`solved`, for weights that are exactly 1/variance: σ is 1, on endless degrees of freedom."""
+    ones = namespace(solved.coef).ones(solved.status.shape, solved.coef.dtype)
+    meat = None if solved.spread is None else solved.spread.meat
+    return solved._replace(spread=Spread(ones, meat, np.inf * ones))
+
+
+def has_known_variance(solved: Solved) -> Array | bool:
+    spread = solved.spread
+    return False if spread is None or spread.df is None else spread.df == np.inf
 
 
 # Degrees of freedom
@@ -179,11 +204,17 @@ def _positive_df(solved: Solved) -> Array:
     return only(df > 0, df)
 
 
+def _has_scale(solved: Solved) -> Array:
+    """Whether σ is known, or there are residuals to estimate it from."""
+    df = df_resid(solved)
+    return (df > 0) | (has_known_variance(solved) & (df == 0))
+
+
 def df_tests(solved: Solved) -> Array:
     """The degrees of freedom of t, and of F's denominator; NaN where there can be no test."""
     df = _positive_df(solved)
     if solved.spread is not None and solved.spread.df is not None:
-        df = only((df > 0) & (solved.spread.df > 0), solved.spread.df)
+        df = only(_has_scale(solved) & (solved.spread.df > 0), solved.spread.df)
     return only(unbiased(solved), df)
 
 
@@ -195,7 +226,10 @@ def sigma(solved: Solved) -> Array:
     if solved.scale is not None:
         return only(df > 0, solved.scale)
     weight = 1 if solved.effective is None else solved.effective.weight
-    return only(df > 0, solved.residual) / namespace(df).sqrt(df * weight)
+    estimate = only(df > 0, solved.residual) / namespace(df).sqrt(df * weight)
+    if (is_known := has_known_variance(solved)) is False:
+        return estimate
+    return only(is_known & _has_scale(solved), 1, estimate)
 
 
 def _unexplained(solved: Solved) -> Array:
@@ -220,10 +254,16 @@ def adjusted_r2(solved: Solved) -> Array:
 
 def log_likelihood(solved: Solved) -> Array:
     xp, factor = namespace(solved.residual), solved.factor
-    has_noise = (factor.nobs != rank(solved)) | ~unbiased(solved)
-    defined = ~solved.failed & (factor.nobs > 0) & has_noise
-    n = factor.nobs.astype(solved.residual.dtype)
-    value = -n * xp.log(only(defined, solved.residual) / xp.sqrt(n / (2 * math.pi * math.e)))
+    has_noise, is_known = (
+        (factor.nobs != rank(solved)) | ~unbiased(solved),
+        has_known_variance(solved),
+    )
+    defined = ~solved.failed & (factor.nobs > 0) & (has_noise | is_known)
+    n, residual = factor.nobs.astype(solved.residual.dtype), only(defined, solved.residual)
+    value = -n * xp.log(only(is_known, 1, residual) / xp.sqrt(n / (2 * math.pi * math.e)))
+    value = only(
+        is_known, -(only(is_known, residual, 0) ** 2 + n * math.log(2 * math.pi)) / 2, value
+    )
     return value if factor.log_weights is None else value + only(defined, factor.log_weights) / 2
 
 
@@ -243,15 +283,15 @@ def bic(solved: Solved) -> Array:
 def _scale(solved: Solved) -> Array:
     if (spread := solved.spread) is None:
         return sigma(solved)
-    defined = df_resid(solved) > 0
+    defined = _has_scale(solved)
     return only(defined if spread.df is None else defined & (spread.df > 0), spread.scale)
 
 
 def scale_and_meat(solved: Solved) -> tuple[Array, Array | None]:
     """The covariance `scale² meat` of whitened parameters. Where there is none, scale is NaN."""
     scale = _scale(solved)
-    if (spread := solved.spread) is not None:
-        return scale, None if spread.meat is None else finite(spread.meat)
+    if (spread := solved.spread) is not None and spread.meat is not None:
+        return only((spread.meat == spread.meat).all((-2, -1)), scale), finite(spread.meat)
     if (pair := _penalised_root(solved)) is None:
         return scale, None
     root, penalised = (pad(a, -1, before=int(solved.has_intercept)) for a in pair)
@@ -353,11 +393,13 @@ def covariance(solved: Solved) -> Array:
     """`[..., P, P]`."""
     scale, meat = scale_and_meat(solved)
     B = _parameter_rows(solved) * finite(scale)[..., None, None]
-    known = has_error(solved) & not_negative(scale)[..., None] & ~has_no_variance(solved)
     V = matmul(B if meat is None else matmul(B, meat), B.mT)
     if (own := _own_variances(solved)) is not None:
+        # A jackknife may have these variances and no meat.
+        V, scale = only(not_negative(scale)[..., None, None], V), _scale(solved)
         variances = (finite(scale)[..., None] * own[0]) ** 2 * own[1]
         V = only(identity(V, V.shape[-1], V.ndim) == 0, V, variances[..., None])
+    known = has_error(solved) & not_negative(scale)[..., None] & ~has_no_variance(solved)
     return only(known[..., None] & known[..., None, :], V)
 
 

@@ -5,21 +5,22 @@ There the bread of the sandwich is the identity, and nothing overflows or cancel
 """
 
 import dataclasses
+import functools
 import math
 import numbers
+import operator
 from collections.abc import Callable, Sized
 from typing import Any, NamedTuple
 
 import numpy as np
 lazy import jax
 
-from .._kernels import trees
+from .._kernels import sizes, trees
 from .._kernels.arrays import (
     Array,
     constant,
     finite,
     is_jax,
-    join,
     namespace,
     nonzero,
     only,
@@ -27,9 +28,8 @@ from .._kernels.arrays import (
     safe_sqrt,
 )
 from .._kernels.loops import if_any
-from .._kernels.platforms import tuning
 from .._kernels.products import dot, matmul, matvec
-from .._kernels.reductions import moving_sums, sum_by_code
+from .._kernels.reductions import SumsByCode
 from .._methods.design import without_fills
 from .._runners.passes import add_up
 from .._runners.runner import Runner, Work
@@ -37,7 +37,9 @@ from .._sources.dense import Dense
 from .._stages.rows import Origin, Rows
 from .._stages.solved import Centre, Solved, Spread
 from .deletion import Deletion
-from .inference import df_resid, df_used, sample_size, unit_parameters
+from .inference import df_resid, df_used, sample_size, unit_parameters, with_known_variance
+from .labelled import Clustered, Jackknifed, Labelled, Timed
+from .scores import Overall, Whitened
 from .whitening import finite_root
 
 WORK = Work(1, copies=True)
@@ -47,51 +49,8 @@ LEAST_ROOM = 1 / 64
 FLOOR_SHARE = 1e-4
 # By the bytes of the dtype, the error allowed for in fitted values, in eps.
 FLOOR_ERROR = {8: 2**13, 4: 2**7}
-
-
-class Whitened(NamedTuple):
-    """What each row brings to a sandwich. Rows that do not count have weight 0.
-
-    Rows run along the last axis, since both NumPy and XLA are slow where that is short.
-    """
-
-    z: Array  # [..., q, n]: the whitened design, not weighted
-    r: Array  # [..., n]: the residual over √rss, not weighted
-    w: Array  # [..., n]
-    nobs: Array  # [...], in the dtype of the data
-    df: Array  # [...]: the residual degrees of freedom; 1 where there are none
-    directions: Array  # [..., P, q]: each parameter in whitened coordinates, at unit length
-
-    def scores(self) -> Array:
-        """`[..., n, q]`."""
-        return self.times(self.w * self.r).mT
-
-    def times(self, u: Array) -> Array:
-        """z, with each row of the data scaled by its entry of u."""
-        return u[..., None, :] * self.z
-
-    def lengths(self) -> Array:
-        """`[..., n]`: the squared length of each whitened row."""
-        return dot(self.z, self.z, -2)
-
-    def squares(self, A: Array) -> Array:
-        """`[..., 1, q² + P]`: `AᵀA` for whitened scores A, then each parameter's sum of squares.
-
-        Those follow from `AᵀA` too, but cancel there if one is far smaller than the rest.
-        """
-        gram, along = _gram(A.mT), matmul(self.directions, A.mT)
-        flat = gram.reshape(*gram.shape[:-2], gram.shape[-1] ** 2)
-        return join([flat, dot(along, along)])[..., None, :]
-
-
-def _gram(A: Array) -> Array:
-    """`A Aᵀ`, by blocks, so that its rounding does not grow with the length of the rows."""
-    n, most = A.shape[-1], tuning(A).product_rows
-    if n <= most:
-        return matmul(A, A.mT)
-    blocks = math.ceil(n / most)
-    A = pad(A, -1, after=-n % blocks).reshape(*A.shape[:-1], blocks, math.ceil(n / blocks))
-    return _gram(A.swapaxes(-3, -2)).sum(-3)
+# A thread takes at least so many rows for each code, to repay the sums that it has to hold.
+ROWS_PER_CODE = 4
 
 
 @dataclasses.dataclass(frozen=True)
@@ -108,12 +67,12 @@ class HC:
         xp, u = namespace(rows.r), rows.w * rows.r
         is_high = xp.zeros_like(u[..., :1], bool)
         if self.variant == 1:
-            u = u * xp.sqrt(rows.nobs / rows.df)[..., None]
+            u = u * xp.sqrt(rows.overall.nobs / rows.overall.df)[..., None]
         elif self.variant > 1:
             free = 1 - rows.w * rows.lengths()
             is_high = free < LEAST_ROOM
             u = self._inflated(u, only(~is_high, free, 1))
-        return rows.squares(rows.times(u).mT), is_high.sum(-1, dtype=np.int32)
+        return rows.overall.squares(rows.times(u).mT), is_high.sum(-1, dtype=np.int32)
 
     def careful_meat(self, rows: Whitened, deletion: Deletion) -> Array:
         """HC2 or HC3 at any leverage, from all the rows at once."""
@@ -121,8 +80,8 @@ class HC:
         Q = rows.times(sqrt_w).mT
         e, free = deletion.room(Q, sqrt_w * rows.r)
         # A row of leverage 1 is fitted exactly and shows no variance: it gets the pooled one.
-        u = only(free > 0, self._inflated(e, nonzero(free)), rows.df[..., None] ** -0.5)
-        return rows.squares(u[..., None] * Q)
+        u = only(free > 0, self._inflated(e, nonzero(free)), rows.overall.df[..., None] ** -0.5)
+        return rows.overall.squares(u[..., None] * Q)
 
     def _inflated(self, residuals: Array, free: Array) -> Array:
         return residuals / (free if self.variant == 3 else namespace(free).sqrt(free))
@@ -132,31 +91,51 @@ class HC:
 class HAC:
     """Newey and West's covariance, for errors that are correlated with those of nearby rows.
 
-    Rows must be in time order. A dropped row keeps its place, so gaps do not close up.
+    Without `time`, rows must be in time order. A dropped row keeps its place, or that of its time,
+    so gaps do not close up.
 
     Args:
         lags: Rows j apart enter with Bartlett's weight `1 − j / (lags + 1)`.
+        time: Labels `[..., n]` that sort in time order; in `ols`, the name of a column. Rows may
+            then come in any order, and j is the distance among the sorted distinct times. Rows
+            of one time are summed, which gives Driscoll and Kraay's covariance for a panel.
+        groups: With `time`, labels likewise. Errors are then correlated only within a group.
         correction: Whether to multiply by `nobs / df_resid`.
     """
 
     lags: int
-    correction: bool = dataclasses.field(default=False, kw_only=True)
+    _: dataclasses.KW_ONLY
+    time: Sized | None = None
+    groups: Sized | None = None
+    correction: bool = False
 
     def __post_init__(self) -> None:
         if not (isinstance(self.lags, numbers.Integral) and self.lags >= 0):
             raise ValueError(f"lags must be a non-negative integer, got {self.lags!r}")
+        if self.groups is not None and self.time is None:
+            raise ValueError("HAC with groups needs time too, to tell how far apart rows are")
 
     def __str__(self) -> str:
-        return f"Newey-West (lags={self.lags})"
+        return f"Newey-West (lags={self.lags})" if self.time is None else str(self.kind())
+
+    @property
+    def labels(self) -> tuple[Sized, ...]:
+        """Any groups, then any time."""
+        return tuple(given for given in (self.groups, self.time) if given is not None)
+
+    def with_labels(self, convert: Callable[[Any], Any]) -> HAC:
+        time, groups = (None if a is None else convert(a) for a in (self.time, self.groups))
+        return dataclasses.replace(self, time=time, groups=groups)
+
+    def kind(self) -> Sandwich:
+        """Without the labels, so that it hashes."""
+        if self.time is None:
+            return self
+        return Timed(ways=len(self.labels), correction=bool(self.correction), lags=int(self.lags))
 
     def meat(self, rows: Whitened) -> Array:
-        # Rows j apart share `width − j` moving windows, which makes Bartlett's weights.
-        scores, span = rows.scores(), int(self.lags) + 1
-        width = max(min(span, scores.shape[-2]), 1)
-        meat = rows.squares(moving_sums(scores, width)) / float(span)
-        if span > width:
-            meat = meat + (1 - width / span) * rows.squares(scores.sum(-2, keepdims=True))
-        return meat * (rows.nobs / rows.df)[..., None, None] if self.correction else meat
+        meat = rows.overall.bartlett_squares(rows.scores(), int(self.lags))
+        return rows.overall.corrected(meat) if self.correction else meat
 
 
 class Cluster:
@@ -166,49 +145,35 @@ class Cluster:
 
     Args:
         groups: One or two arrays of labels `[..., n]`, of any type; in `ols`, names of columns.
-        correction: Whether to multiply by `G / (G − 1) · (nobs − 1) / df_resid`.
+        correction: Whether to multiply by `G / (G − 1) · (nobs − 1) / df_resid`, or for the
+            jackknife by `(G − 1) / G`.
+        jackknife: Whether to sum the squares of how far the estimate moves when each group is left
+            out (CRV3). A parameter that cannot be estimated without some group has the error NaN.
     """
 
-    def __init__(self, *groups: Sized, correction: bool = True) -> None:
+    jackknife = False  # for pickles of format 0, which bypass `__init__`
+
+    def __init__(self, *groups: Sized, correction: bool = True, jackknife: bool = False) -> None:
         if len(groups) not in (1, 2):
             raise ValueError(f"Cluster takes one or two arrays of labels, got {len(groups)}")
-        self.groups, self.correction = groups, bool(correction)
+        self.groups, self.correction, self.jackknife = groups, bool(correction), bool(jackknife)
+
+    @property
+    def labels(self) -> tuple[Sized, ...]:
+        return self.groups
+
+    def with_labels(self, convert: Callable[[Any], Any]) -> Cluster:
+        groups = map(convert, self.groups)
+        return Cluster(*groups, correction=self.correction, jackknife=self.jackknife)
+
+    def kind(self) -> Sandwich:
+        """Without the labels, so that it hashes."""
+        kind = Jackknifed if self.jackknife else Clustered
+        return kind(ways=len(self.groups), correction=self.correction)
 
 
-@dataclasses.dataclass(frozen=True)
-class Clustered:
-    """A `Cluster` whose labels have become the codes in `Rows.clusters`.
-
-    Two ways have a third column of codes, for their intersection.
-    """
-
-    ways: int
-    correction: bool
-    decays: bool = False  # if so, clusters count by their weight, as rows do
-
-    def __str__(self) -> str:
-        return "clustered" if self.ways == 1 else "two-way clustered"
-
-    def meat(self, rows: Whitened, codes: Array, bounds: tuple[int, ...]) -> tuple[Array, Array]:
-        """The meat, and the degrees of freedom of tests."""
-        scores, meats, counts = rows.scores(), [], []
-        sizes = rows.w if self.decays else (rows.w != 0).astype(scores.dtype)
-        columns = join([scores, sizes[..., None]])
-        for way, bound in enumerate(bounds):
-            sums = sum_by_code(columns, codes[..., way], bound)
-            shares = sums[..., -1] if self.decays else (sums[..., -1] > 0).astype(scores.dtype)
-            G, meat = shares.sum(-1), rows.squares(sums[..., :-1])
-            G = G * G / nonzero(dot(shares, shares)) if self.decays else G
-            factor = G / nonzero(G - 1) * (rows.nobs - 1) / rows.df
-            meats.append(meat * factor[..., None, None] if self.correction else meat)
-            counts.append(G)
-        if self.ways == 1:
-            return meats[0], counts[0] - 1
-        return meats[0] + meats[1] - meats[2], namespace(scores).minimum(*counts[:2]) - 1
-
-
-Sandwich = HC | HAC | Clustered
-# What `cov=` has become once it is checked: a sandwich, "classical" or None. It hashes.
+Sandwich = HC | HAC | Labelled
+# What `cov=` has become once it is checked: a sandwich, "classical", "known" or None. It hashes.
 type Kind = Sandwich | str | None
 
 
@@ -220,9 +185,7 @@ class _Fitted(NamedTuple):
     centre: Centre | None
     y_mean: Array | None
     residual: Array
-    nobs: Array
-    df: Array
-    directions: Array
+    overall: Overall
 
     @classmethod
     def of(cls, solved: Solved) -> _Fitted:
@@ -231,7 +194,7 @@ class _Fitted(NamedTuple):
         numbers = solved.coef, factor.root, factor.centre, solved.y_mean, solved.residual
         coef, root, centre, y_mean, residual = trees.map(finite, numbers)
         nobs, df = sample_size(solved).astype(df.dtype), only(df > 0, df, 1)
-        return cls(coef, root, centre, y_mean, residual, nobs, df, unit_parameters(solved))
+        return cls(coef, root, centre, y_mean, residual, Overall(nobs, df, unit_parameters(solved)))
 
     def counted(self, rows: Rows) -> tuple[Array, Array, Array]:
         """X less the shift, y less its mean, and the weights."""
@@ -253,15 +216,18 @@ class _Fitted(NamedTuple):
 
 
 def with_sandwich(run: Runner, solved: Solved, kind: Kind) -> Solved:
-    """`solved`, with the covariance of each target if that needs the rows of `run`."""
+    """`solved`, with the covariance of each target unless that is the classical one."""
+    if kind == "known":
+        return with_known_variance(solved)
     if not isinstance(kind, Sandwich) or solved.factor.root is None:
         return solved
     return solved._replace(spread=spread_of(run, solved, kind))
 
 
 def spread_of(run: Runner, solved: Solved, kind: Sandwich) -> Spread:
-    squares, df = _for_targets(run, solved, _meat, kind=kind)
     q = finite_root(solved).shape[-1] + solved.has_intercept
+    work = WORK._replace(columns=kind.width(q)) if isinstance(kind, Jackknifed) else WORK
+    squares, df = _for_targets(run, solved, _meat, work, kind=kind)
     meat, variances = squares[..., 0, : q * q], squares[..., 0, q * q :]
     meat = meat.reshape(*meat.shape[:-1], q, q)
     return Spread(solved.residual, meat, df, _floor(solved), variances)
@@ -280,12 +246,14 @@ def _floor(solved: Solved) -> Array:
 
 def share_unseen(run: Runner, solved: Solved) -> Array:
     """How much of the fit's rss, or of its leverage, the rows of `run` fail to account for."""
-    squares, leverage = _for_targets(run, solved, _totals)
+    squares, leverage = _for_targets(run, solved, _totals, WORK)
     is_noisy = solved.unexplained > np.finfo(squares.dtype).eps
     return namespace(squares).maximum(only(is_noisy, 1 - squares, 0), df_used(solved) - leverage)
 
 
-def _for_targets[T](run: Runner, solved: Solved, stage: Callable[..., T], **static: Any) -> T:
+def _for_targets[T](
+    run: Runner, solved: Solved, stage: Callable[..., T], work: Work, **static: Any
+) -> T:
     """`stage(source, solved)`, with each target as a problem of its own."""
 
     def step(tile: Runner, own: Solved) -> T:
@@ -293,7 +261,7 @@ def _for_targets[T](run: Runner, solved: Solved, stage: Callable[..., T], **stat
 
     apart = run.over(run.source.targets_apart())
     has_work = solved.status.size and run.source.rows_in_all
-    return apart.map(step, solved, work=WORK) if has_work else step(apart, solved)
+    return apart.map(step, solved, work=work) if has_work else step(apart, solved)
 
 
 def _totals(source: Dense, solved: Solved) -> tuple[Array, Array]:
@@ -321,8 +289,29 @@ def _meat(source: Dense, solved: Solved, *, kind: Sandwich) -> tuple[Array, Arra
         return if_any(high > 0, lean, lambda: meat), None
     if isinstance(kind, HAC):
         return kind.meat(_whitened(rows, fitted, rest)), None
-    assert rows.clusters is not None
-    return kind.meat(_whitened(rows, fitted, rest), rows.clusters, rows.cluster_bounds)
+    q, codes = fitted.overall.directions.shape[-1], max(rows.cluster_bounds[w] for w in kind.summed)
+    height = sizes.CPU.repair_bytes // (
+        math.prod(source.batch) * kind.width(q) * rows.dtype.itemsize or 1
+    )
+    height = block or max(height, sizes.PRODUCT_ROWS)
+    share = max(math.ceil(source.rows_in_all / sizes.MAX_THREADS), ROWS_PER_CODE * codes, height)
+    by_code = functools.partial(_sums_by_code, kind=kind, height=height)
+    sums = source.merged(by_code, add_up, fitted, rest, block=share)
+    return kind.meat([way.mT for way in sums], fitted.overall, rows, solved)
+
+
+def _sums_by_code(
+    rows: Rows, fitted: _Fitted, rest: Array | None, *, kind: Labelled, height: int
+) -> list[Array]:
+    """`[..., c, bound]` for each way. Only `height` rows are whitened at once, to stay in cache."""
+    sums = {way: SumsByCode(rows.cluster_bounds[way]) for way in kind.summed}
+    before = (slice(None),) * (rows.X.ndim - 2)
+    for start in range(0, max(rows.X.shape[-2], 1), height):
+        part = trees.map(operator.itemgetter((*before, slice(start, start + height))), rows)
+        columns = kind.columns(_whitened(part, fitted, rest))
+        for way, own in sums.items():
+            own.add(columns, part.clusters[..., way])
+    return [own.totals(rows.dtype) for own in sums.values()]
 
 
 def _rest(rows: Rows, fitted: _Fitted) -> Array:
@@ -347,4 +336,4 @@ def _whitened(rows: Rows, fitted: _Fitted, rest: Array | None) -> Whitened:
         # A weight of 0 cannot cancel a square that has overflowed.
         is_tame = (w != 0) | namespace(z).isfinite(dot(z, z, -2) * (1 + r * r))
         z, r = only(is_tame[..., None, :], z, 0), only(is_tame, r, 0)
-    return Whitened(z, r, w, fitted.nobs, fitted.df, fitted.directions)
+    return Whitened(z, r, w, fitted.overall)

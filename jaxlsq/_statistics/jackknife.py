@@ -1,0 +1,85 @@
+"""What leaving out each cluster does to a fit, without fitting again.
+
+Let cluster g have the whitened Gram matrix H_g and the score s_g, and let T be the sum of all H_g
+and any penalty. Without that cluster the whitened parameters fall by the solution δ_g of
+
+    (T − H_g) δ_g = s_g.
+
+T is the identity but for the factor's error, which must not be mistaken for what other clusters
+know. If `T − H_g` is singular, adding the projector on its null space picks one solution. All
+solutions agree on a parameter that is orthogonal to that space, and the others are *lost*.
+"""
+
+from typing import NamedTuple
+
+import numpy as np
+
+from .._kernels.arrays import Array, choose, constant, namespace, only
+from .._kernels.factorisations import inverse_cholesky
+from .._kernels.loops import if_any
+from .._kernels.products import cross, diagonal, diagonal_matrix, dot, matmul
+from .._stages.solved import Solved
+from .deletion import Deletion
+from .scores import Overall, Whitened
+from .whitening import constant_svd, identity
+
+# A cluster whose leverages sum to less than this leaves the others half of every direction.
+SAFE_LEVERAGE = 0.5
+
+
+class Refits(NamedTuple):
+    """What the jackknife needs of a fit beside its sums by cluster."""
+
+    penalty: Array | None  # [..., p, q]: as whitened rows
+    failed: Array  # [...]
+
+    @classmethod
+    def of(cls, solved: Solved) -> Refits:
+        penalty = Deletion.of(solved).penalty
+        return cls(None if penalty is None else penalty[0], solved.failed)
+
+    def squares(self, scores: Array, triangles: Array, overall: Overall) -> tuple[Array, Array]:
+        """`Overall.squares` of each δ_g, and which of those entries are lost.
+
+        `scores` are `[..., G, q]`, and `triangles` `[..., G, q(q + 1)/2]` the sums of `products`.
+        """
+        xp, q = namespace(scores), scores.shape[-1]
+        own = triangles[..., _places(q)]
+        others = self._total(own)[..., None, :, :] - own
+        others = choose(~self.failed, others, identity(others, q, others.ndim))
+        is_risky = constant(diagonal(own)).sum(-1) > SAFE_LEVERAGE
+        null = if_any(is_risky, lambda: _null_projector(others), lambda: xp.zeros_like(others))
+        root = inverse_cholesky(others + null)
+        shifts = dot(root, dot(root, scores[..., None], -2)[..., None, :])
+
+        outside = constant(matmul(overall.directions[..., None, :, :], null))
+        is_lost = (dot(outside, outside) > np.finfo(scores.dtype).eps).any(-2)
+        # A meat cannot say which combinations are lost, so it goes with the first parameter.
+        whole = xp.broadcast_to(is_lost.any(-1, keepdims=True), (*is_lost.shape[:-1], q * q))
+        return overall.squares(shifts), xp.concatenate([whole, is_lost], -1)[..., None, :]
+
+    def _total(self, own: Array) -> Array:
+        """T, with ones on the diagonal for the columns of the root that are zero."""
+        total = own.sum(-3)
+        total = total if self.penalty is None else total + cross(self.penalty, self.penalty)
+        return total + diagonal_matrix((diagonal(total) == 0).astype(total.dtype))
+
+
+def products(rows: Whitened) -> Array:
+    """`[..., q(q + 1)/2, n]`: the upper triangle of each row's part in the Gram matrix."""
+    i, j = np.triu_indices(rows.z.shape[-2])
+    return rows.times(rows.w)[..., i, :] * rows.z[..., j, :]
+
+
+def _places(q: int) -> np.ndarray:
+    """`[q, q]`: where each entry of a symmetric matrix lies among the `products`."""
+    places, (i, j) = np.zeros((q, q), np.int32), np.triu_indices(q)
+    places[i, j] = places[j, i] = np.arange(len(i))
+    return places
+
+
+def _null_projector(A: Array) -> Array:
+    """On the directions in which A is under √eps, where solving would lose half of the digits."""
+    U, s, _ = constant_svd(A)
+    U = only(s[..., None, :] < np.finfo(A.dtype).eps ** 0.5, U, 0)
+    return matmul(U, U.mT)
