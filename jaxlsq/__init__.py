@@ -17,11 +17,13 @@ from ._api.stream import ChunkError, RowSummary, fit_stream
 from ._methods.cg import ConjugateGradient
 from ._methods.gd import GradientDescent
 from ._results.aligned import GroupFit, RollingFit
+from ._results.contrast import Contrast
 from ._results.diagnostics import Diagnostics
 from ._results.fit import Fit
 from ._results.hypothesis import FTest, adjust_pvalues
 from ._results.ridge_path import RidgePath
 from ._results.robust_fit import RobustFit
+from ._results.side_by_side import Table, table
 from ._results.solution import Solution
 from ._results.state import _restore  # noqa: F401, as pickles name it
 from ._results.storage import load, save
@@ -35,6 +37,7 @@ __all__ = [
     "ChunkError",
     "Cluster",
     "ConjugateGradient",
+    "Contrast",
     "Diagnostics",
     "FTest",
     "Fit",
@@ -48,6 +51,7 @@ __all__ = [
     "RowSummary",
     "Solution",
     "Status",
+    "Table",
     "Trace",
     "adjust_pvalues",
     "check_gradient",
@@ -65,6 +69,7 @@ __all__ = [
     "rss",
     "rss_gradient",
     "save",
+    "table",
 ]
 
 

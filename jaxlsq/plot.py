@@ -14,6 +14,7 @@ lazy from matplotlib.dates import ConciseDateFormatter
 lazy from matplotlib.figure import Figure
 
 from ._api.diagnose import diagnose
+from ._inputs.combinations import positions
 from ._inputs.conversion import ArrayInput, RowsInput, as_array
 from ._inputs.frames import to_numbers, wrap
 from ._inputs.messages import listing
@@ -22,7 +23,8 @@ from ._kernels.arrays import Array, is_jax_array
 from ._results.diagnostics import Diagnostics
 from ._results.evaluation import evaluate
 from ._results.fit import Fit
-from ._results.hypothesis import positions
+from ._results.hypothesis import check_level, formula_terms
+from ._results.lineup import Fits, choose_parameters, line_up, problem_names
 from ._results.new_rows import read_data, read_design
 from ._results.ridge_path import RidgePath
 from ._results.solution import Solution
@@ -179,7 +181,7 @@ def line(
 
 
 def coefficients(
-    fit: Fit,
+    fit: Fits,
     names: str | Sequence[str] | None = None,
     *,
     level: float = 0.95,
@@ -188,61 +190,44 @@ def coefficients(
     """Estimates with their confidence intervals, or for a large batch their distribution.
 
     Args:
-        fit: One fit or a batch. Entries whose keys are dates are drawn as a series in time.
+        fit: One fit or a batch. Entries whose keys are dates are drawn as a series in time. Or a
+            list or dict of fits, whose parameters are matched by name.
         names: The parameters or terms to show. By default, all but the intercept.
         level: That of the intervals.
         ax: Where to draw.
     """
-    fit = trees.map(np.asarray, fit)
-    known, formula = fit.param_names, fit.about.labels.formula
+    level = check_level(level)
+    if not isinstance(fit, Fit):
+        return _compare(fit, names, level, ax)
+    batch = trees.map(np.asarray, fit)
+    known, terms = batch.param_names, formula_terms(batch.about)
     if names is None:
-        chosen = list(range(int(fit.has_intercept), len(known))) or [0]
+        chosen = list(range(int(batch.has_intercept), len(known))) or [0]
     else:
-        terms = {} if formula is None else formula.terms
         chosen = [j for name in np.atleast_1d(names) for j in positions(str(name), known, terms)]
-    if len(chosen) > MAX_PARAMETERS:
-        raise ValueError(f"{len(chosen)} parameters are too many to show; choose some with names=")
-    estimates = np.asarray(evaluate(inference.parameters, fit.solved))
+    shown = _parameter_labels([known[j] for j in chosen])
+    estimates = np.asarray(evaluate(inference.parameters, batch.solved))
     estimates = estimates.reshape(-1, len(known))[:, chosen]
-    ax, count, shown = _axes(ax), len(estimates), [_text(known[j]) for j in chosen]
-    keys = fit.about.labels.keys
+    ax, count, keys = _axes(ax), len(estimates), batch.about.labels.keys
     in_time = keys is not None and not keys.integers_are_labels and len(keys.columns) == 1
-    in_time = in_time and fit.status.ndim == 1
+    in_time = in_time and batch.status.ndim == 1
 
     if count > MAX_INTERVALS and not in_time:
         for row, values in enumerate(estimates.T):
             _distribution(ax, row, values[np.isfinite(values)])
-        title = f"Estimates of {count} fits: median, middle 50% and 95%"
-    else:
-        limits = np.full((count, len(chosen), 2), np.nan)
-        if fit.about.cov is not None:
-            every = np.asarray(fit.conf_int(level))
-            every = every.swapaxes(-3, -2) if fit.about.several_targets else every
-            limits = every.reshape(count, -1, 2)[:, chosen]
-        title = "Estimates" + (
-            f" with {100 * level:g}% intervals" if np.isfinite(limits).any() else ""
-        )
-        if keys is not None and in_time:
-            for j, name in enumerate(shown):
-                (drawn,) = ax.plot(keys.values, estimates[:, j], lw=1.2, label=name)
-                ax.fill_between(
-                    keys.values, *limits[:, j].T, color=drawn.get_color(), alpha=0.2, lw=0
-                )
-            ax.axhline(0, color=GUIDE, lw=0.8)
-            ax.legend(frameon=False, fontsize="small")
-            if keys.zones or keys.values.dtype.kind == "M":
-                ax.xaxis.set_major_formatter(ConciseDateFormatter(ax.xaxis.get_major_locator()))
-            return _label(ax, title, next(iter(keys.columns)), "Estimate")
-        for i, name in enumerate(_problem_names(fit)):
-            rows = np.arange(len(chosen)) + 0.5 * ((i + 0.5) / count - 0.5)
-            ax.hlines(rows, *limits[i].T, color=f"C{i}")
-            ax.plot(estimates[i], rows, "os"[i // 10], color=f"C{i}", ms=5, label=name)
-        if count > 1:
-            ax.legend(frameon=False, fontsize="small", loc="center left", bbox_to_anchor=(1, 0.5))
-    ax.axvline(0, color=GUIDE, lw=0.8, zorder=0)
-    ax.set_yticks(range(len(chosen)), shown)
-    ax.set_ylim(len(chosen) - 0.5, -0.5)
-    return _label(ax, title, "Estimate", "")
+        return _label_rows(ax, f"Estimates of {count} fits: median, middle 50% and 95%", shown)
+    limits = _limits(batch, level).reshape(count, -1, 2)[:, chosen]
+    if keys is None or not in_time:
+        _intervals(ax, problem_names(batch), estimates, limits)
+        return _label_rows(ax, _intervals_title(limits, level), shown)
+    for j, name in enumerate(shown):
+        (drawn,) = ax.plot(keys.values, estimates[:, j], lw=1.2, label=name)
+        ax.fill_between(keys.values, *limits[:, j].T, color=drawn.get_color(), alpha=0.2, lw=0)
+    ax.axhline(0, color=GUIDE, lw=0.8)
+    ax.legend(frameon=False, fontsize="small")
+    if keys.zones or keys.values.dtype.kind == "M":
+        ax.xaxis.set_major_formatter(ConciseDateFormatter(ax.xaxis.get_major_locator()))
+    return _label(ax, _intervals_title(limits, level), next(iter(keys.columns)), "Estimate")
 
 
 def convergence(result: Solution, *, ax: Axes | None = None) -> Axes:
@@ -433,17 +418,64 @@ def _distribution(ax: Axes, row: int, values: np.ndarray) -> None:
     ax.plot(median, row, "o", color="white", mec="0.15", ms=6, zorder=4)
 
 
-def _problem_names(fit: Fit) -> list[str]:
-    axes: list[Any] = [range(size) for size in fit.status.shape]
-    if fit.keys is not None:
-        axes[-1 - fit.about.several_targets] = fit.keys
-    if fit.about.several_targets:
-        axes[-1] = fit.target_names
-    names = (
-        ", ".join(str(axis[i]) for axis, i in zip(axes, at, strict=True))
-        for at in np.ndindex(fit.status.shape)
-    )
+def _compare(fits: Fits, names: str | Sequence[str] | None, level: float, ax: Axes | None) -> Axes:
+    """`coefficients` of fits that may differ in their parameters."""
+    entries = line_up(fits, MAX_INTERVALS)
+    chosen = choose_parameters(entries, names)
+    if names is None and any(entry.fit.has_intercept for entry in entries):
+        chosen = chosen[1:] or chosen
+    shown = _parameter_labels(chosen)
+    estimates = np.array([entry.estimates(chosen) for entry in entries])
+    limits = np.array([entry.pick(_limits(entry.fit, level), chosen) for entry in entries])
+    ax = _axes(ax)
+    _intervals(ax, [entry.name for entry in entries], estimates, limits)
+    return _label_rows(ax, _intervals_title(limits, level), shown)
+
+
+def _parameter_labels(names: Sequence[str]) -> list[str]:
+    if len(names) > MAX_PARAMETERS:
+        raise ValueError(f"{len(names)} parameters are too many to show; choose some with names=")
     return list(map(_text, names))
+
+
+def _limits(fit: Fit, level: float) -> np.ndarray:
+    """`[..., P, 2]`, led by the axes of `status`; NaN if the fit has no covariance."""
+    if fit.about.cov is None:
+        return np.full((*fit.status.shape, len(fit.param_names), 2), np.nan)
+    limits = np.asarray(fit.conf_int(level))
+    return limits.swapaxes(-3, -2) if fit.about.several_targets else limits
+
+
+def _intervals(ax: Axes, fits: Sequence[str], estimates: np.ndarray, limits: np.ndarray) -> None:
+    """A row for each parameter, in which each of the named `fits` has its own colour."""
+    marks = []
+    for i, name in enumerate(fits):
+        rows = np.arange(estimates.shape[1]) + 0.5 * ((i + 0.5) / len(fits) - 0.5)
+        ax.hlines(rows, *limits[i].T, color=f"C{i}")
+        marks += ax.plot(estimates[i], rows, "os"[i // 10], color=f"C{i}", ms=5, label=_text(name))
+    if len(fits) > 1:
+        # Left to find them itself, the legend would skip names that start with an underscore.
+        ax.legend(
+            marks,
+            list(map(_text, fits)),
+            frameon=False,
+            fontsize="small",
+            loc="center left",
+            bbox_to_anchor=(1, 0.5),
+        )
+
+
+def _intervals_title(limits: np.ndarray, level: float) -> str:
+    return (
+        f"Estimates with {100 * level:g}% intervals" if np.isfinite(limits).any() else "Estimates"
+    )
+
+
+def _label_rows(ax: Axes, title: str, parameters: Sequence[str]) -> Axes:
+    ax.axvline(0, color=GUIDE, lw=0.8, zorder=0)
+    ax.set_yticks(range(len(parameters)), parameters)
+    ax.set_ylim(len(parameters) - 0.5, -0.5)
+    return _label(ax, title, "Estimate", "")
 
 
 def _one(fit: Fit) -> Fit:

@@ -1,7 +1,9 @@
-"""Linear equations among named coefficients, such as `"a + 2*b = 1"`. No text is ever run."""
+"""Linear forms in named coefficients, such as `"a - b"` or `"a + 2*b = 1"`. No text is ever run."""
 
+import itertools
 import re
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from typing import NamedTuple
 lazy import ast
 
 import numpy as np
@@ -12,19 +14,38 @@ _NUMBER = re.compile(r"[\d.]+(e[+-]?\d+)?", re.IGNORECASE)
 _SLOT = "_jaxlsq_"
 
 
+class Form(NamedTuple):
+    """An expression, or the left side of an equation less its right."""
+
+    text: str
+    row: np.ndarray  # [p + 1]: the weight of each coefficient, then the constant
+    is_equation: bool
+
+
 def read_equations(
     argument: str, texts: Sequence[str], names: Sequence[str]
 ) -> tuple[np.ndarray, np.ndarray]:
     """A `[m, p]` and b `[m]`. A text may hold several, as in `"a = b = 0, c = 1"`."""
     rows = []
     for text in texts:
-        try:
-            rows += _rows(_parsed(text, names), names)
-        except (SyntaxError, RecursionError, _Unreadable) as error:
-            reason = error if isinstance(error, _Unreadable) else "it is not an equation"
-            raise ValueError(f"{argument} cannot be read at {text!r}: {reason}") from None
-    forms = np.array(rows).reshape(len(rows), len(names) + 1)
-    return forms[:, :-1], 0 - forms[:, -1]
+        forms = _read(argument, text, names, "an equation")
+        if not all(form.is_equation for form in forms):
+            raise _refusal(argument, text, "it has no '='")
+        rows += [form.row for form in forms]
+    matrix = np.array(rows).reshape(len(rows), len(names) + 1)
+    return matrix[:, :-1], 0 - matrix[:, -1]
+
+
+def read_forms(argument: str, text: str, names: Sequence[str]) -> list[Form]:
+    """The expressions and equations in `text`. Each must involve a coefficient."""
+    forms = _read(argument, text, names, "a linear expression or equation")
+    if not forms or not all(form.row[:-1].any() for form in forms):
+        has_numbers = any(map(_NUMBER.fullmatch, names))
+        hint = "; put a name that is a number between backticks" if has_numbers else ""
+        raise _refusal(argument, text, f"it needs a coefficient that does not cancel{hint}")
+    if not all(np.isfinite(form.row).all() for form in forms):
+        raise _refusal(argument, text, "a number in it is too large")
+    return forms
 
 
 def position(name: str, names: Sequence[str]) -> int:
@@ -38,6 +59,10 @@ class _Unreadable(ValueError):
     pass
 
 
+def _refusal(argument: str, text: str, reason: object) -> ValueError:
+    return ValueError(f"{argument} cannot be read at {text!r}: {reason}")
+
+
 def _no_such(name: str, names: Sequence[str]) -> str:
     return f"no coefficient is named {name!r}; they are {listing(names)}"
 
@@ -46,7 +71,20 @@ def _several(name: str) -> str:
     return f"several coefficients are named {name!r}; rename the column"
 
 
-def _parsed(text: str, names: Sequence[str]) -> ast.expr:
+def _read(argument: str, text: str, names: Sequence[str], expected: str) -> list[Form]:
+    try:
+        source = _with_slots(text, names)
+        with np.errstate(all="ignore"):
+            return list(_forms(ast.parse(source, mode="eval").body, source, names))
+    except _Unreadable as error:
+        raise _refusal(argument, text, error) from None
+    except OverflowError:
+        raise _refusal(argument, text, "a number in it is too large") from None
+    except SyntaxError, RecursionError, MemoryError:  # The last two are from deep nesting.
+        raise _refusal(argument, text, f"it is not {expected}") from None
+
+
+def _with_slots(text: str, names: Sequence[str]) -> str:
     """Names need not be Python's, so each is first replaced by one that holds its position."""
     plain = [name for name in names if name and not _NUMBER.fullmatch(name)]
     # The longest come first, so that `a:b` is not read as `a`.
@@ -58,21 +96,32 @@ def _parsed(text: str, names: Sequence[str]) -> ast.expr:
         return f"{_SLOT}{position(name, names)}"
 
     source = re.sub(r"(?<![<>=!])==?", "==", re.sub(pattern, slot, text))
-    if "#" in source:  # Python would take all that follows for a comment.
+    # Python would take all that follows a "#" for a comment.
+    if "#" in source or _SLOT in text:
         raise SyntaxError
-    return ast.parse(" ".join(source.split()), mode="eval").body
+    return " ".join(source.split())
 
 
-def _rows(node: ast.expr, names: Sequence[str]) -> list[np.ndarray]:
-    """Each equation as a form `[p + 1]` that is zero, with its constant last."""
+def _with_names(source: str, names: Sequence[str]) -> str:
+    return re.sub(rf"{_SLOT}(\d+)", lambda match: names[int(match[1])], source)
+
+
+def _forms(node: ast.expr, source: str, names: Sequence[str]) -> Iterator[Form]:
+    def written(*sides: ast.expr) -> str:
+        parts = (ast.get_source_segment(source, side) or "" for side in sides)
+        return _with_names(" = ".join(parts), names)
+
     if isinstance(node, ast.Tuple):
-        return [row for part in node.elts for row in _rows(part, names)]
-    if not isinstance(node, ast.Compare):
-        raise _Unreadable("it has no '='")
-    if not all(isinstance(sign, ast.Eq) for sign in node.ops):
+        for part in node.elts:
+            yield from _forms(part, source, names)
+    elif not isinstance(node, ast.Compare):
+        yield Form(written(node), _form(node, names), is_equation=False)
+    elif all(isinstance(sign, ast.Eq) for sign in node.ops):
+        for left, right in itertools.pairwise([node.left, *node.comparators]):
+            row = _form(left, names) - _form(right, names)
+            yield Form(written(left, right), row, is_equation=True)
+    else:
         raise _Unreadable("only equations are allowed; for limits on coefficients, use bounds")
-    forms = [_form(side, names) for side in (node.left, *node.comparators)]
-    return list(map(np.subtract, forms[:-1], forms[1:], strict=True))
 
 
 def _form(node: ast.expr, names: Sequence[str]) -> np.ndarray:
@@ -93,9 +142,14 @@ def _form(node: ast.expr, names: Sequence[str]) -> np.ndarray:
                 _form(left, names), _form(right, names), isinstance(operation, ast.Div)
             )
         case _:
-            written = re.sub(rf"{_SLOT}(\d+)", lambda m: names[int(m[1])], ast.unparse(node))
-            raise _Unreadable(_no_such(written, names))
+            total[_respaced(_with_names(ast.unparse(node), names), names)] += 1
     return total
+
+
+def _respaced(written: str, names: Sequence[str]) -> int:
+    """The position of a name such as `I(x ** 2)`, whose spaces a formula chose and not its user."""
+    alike = [name for name in names if name.replace(" ", "") == written.replace(" ", "")]
+    return position(alike[0] if len(alike) == 1 and "(" in written else written, names)
 
 
 def _product(left: np.ndarray, right: np.ndarray, divides: bool) -> np.ndarray:

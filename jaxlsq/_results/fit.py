@@ -2,11 +2,13 @@
 
 import dataclasses
 from collections.abc import Iterator
-from typing import Any, ClassVar, Self, cast
+from typing import Any, ClassVar, Self, cast, overload
 
 import numpy as np
 
+from .._inputs.combinations import CombinationsInput, members
 from .._inputs.conversion import ArrayInput, RowsInput
+from .._inputs.messages import listing
 from .._kernels import trees
 from .._kernels.arrays import Array, NumpyOrJax, is_tracer
 from .._runners.compiling import portable
@@ -15,8 +17,9 @@ from .._statistics import inference
 from .._status import Status
 from . import indexing, new_rows
 from .about import feature_names, param_names, target_names
+from .contrast import Contrast, make_contrast
 from .evaluation import evaluate, stored
-from .hypothesis import FTest, Hypothesis, adjust_pvalues, check_level, f_test
+from .hypothesis import FTest, adjust_pvalues, check_covariance, check_level, f_test, formula_terms
 from .report import Report, make_report
 from .solution import Solution
 from .table import long_table
@@ -62,12 +65,31 @@ class Fit(Solution):
         keys = self.about.labels.keys
         return None if keys is None else keys.values
 
-    def __getitem__(self, index: indexing.Index) -> Self:
-        """Pick problems or targets along the axes of `status`, by position, key or name."""
+    @overload
+    def __getitem__(self, index: str | list[str]) -> Any: ...
+    @overload
+    def __getitem__(self, index: indexing.Index) -> Self: ...
+
+    def __getitem__(self, index: indexing.Index) -> Any:
+        """Pick problems or targets along the axes of `status`, by position, key or name.
+
+        The name of a parameter or term, or a list of those, gives its `contrast`, unless a key or a
+        target has that name too.
+        """
         labels, several = self.about.labels, self.about.several_targets
         if several and isinstance(index, str) and labels.keys is None:
             labels = labels.replace(targets=self.target_names)
-        return self.take(indexing.by_label(index, labels, self.status.ndim, several))
+        try:
+            return self.take(indexing.by_label(index, labels, self.status.ndim, several))
+        except LookupError as error:
+            if not indexing.is_text(index):
+                raise
+            names, terms = self.param_names, formula_terms(self.about)
+            wanted = [index] if isinstance(index, str) else index
+            if unknown := [name for name in wanted if members(name, names, terms) is None]:
+                reason = error.args[0] if self.status.ndim else f"nothing is named {unknown[0]!r}"
+                raise KeyError(f"{reason}; the parameters are {listing(names)}") from None
+        return self.contrast(index)
 
     def take(self, index: indexing.Positions) -> Self:
         """`self[index]` by position alone. Each axis takes an integer, slice, list or mask."""
@@ -201,13 +223,13 @@ class Fit(Solution):
         """`log(nobs)·rank − 2·log_likelihood`."""
         return evaluate(inference.bic, self._with_covariance())
 
-    def test(self, hypothesis: Hypothesis | None = None, value: ArrayInput = 0.0) -> FTest:
+    def test(self, hypothesis: CombinationsInput | None = None, value: ArrayInput = 0.0) -> FTest:
         """Wald's F test that some parameters, or combinations of them, all equal `value`.
 
         Args:
-            hypothesis: A formula's term, a parameter's name, a list of those, or a contrast matrix
-                `[r, P]` that multiplies `params`. By default, all but the intercept.
-            value: A scalar, or one for each restriction.
+            hypothesis: Equations such as `"a = b = 0, c = 1"`, or anything else that `contrast`
+                takes. By default, all the parameters but the intercept.
+            value: A scalar, or one for each restriction. Equations take none.
 
         Example:
             >>> import jaxlsq
@@ -216,6 +238,22 @@ class Fit(Solution):
             8.000
         """
         return f_test(self._with_covariance(), self.about, hypothesis, value)
+
+    def contrast(self, combination: CombinationsInput) -> Contrast:
+        """Linear combinations of `params`, each with its standard error, t test and interval.
+
+        Args:
+            combination: Text such as `"a - b"`, a parameter's name, a formula's term, or a list of
+                those; weights by name, such as `{"a": 1, "b": -1}`; or `[P]` or `[r, P]` that
+                multiplies `params`. An equation stands for its left side less its right.
+
+        Example:
+            >>> import jaxlsq
+            >>> c = jaxlsq.fit([1, 2, 3, 4], [2, 4, 5, 9]).contrast("Intercept + 2*x0")
+            >>> print(f"{c.estimate:.3f} ± {c.stderr:.3f}")
+            3.900 ± 0.520
+        """
+        return make_contrast(self.solved, self.about, combination)
 
     # New rows
 
@@ -304,8 +342,7 @@ class Fit(Solution):
 
     def _with_covariance(self) -> Solved:
         """`self.solved`, for a statistic that needs the covariance."""
-        if self.about.cov is None:
-            raise ValueError("this fit was made with cov=None; fit again with cov='classical'")
+        check_covariance(self.about)
         return self.solved
 
 

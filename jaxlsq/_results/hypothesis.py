@@ -1,16 +1,15 @@
-"""The result of a test, and the ways to state a hypothesis."""
+"""The result of a test."""
 
 import dataclasses
 import numbers
-from collections.abc import Mapping, Sequence
 from typing import Any, cast
 
 import numpy as np
 
+from .._inputs.combinations import Combinations, CombinationsInput, Terms, read_combinations
 from .._inputs.conversion import ArrayInput, as_array
-from .._inputs.messages import listing
 from .._kernels import trees
-from .._kernels.arrays import Array, NumpyOrJax, is_jax, is_jax_array, namespace
+from .._kernels.arrays import Array, NumpyOrJax, is_jax, namespace, nonzero
 from .._kernels.trees import static
 from .._runners.compiling import portable
 from .._stages.solved import Solved
@@ -19,9 +18,6 @@ from .._statistics.distributions import benjamini_hochberg, log_f_tail, probabil
 from .about import About, param_names
 from .display import as_call, is_concrete, show
 from .table import long_table
-
-# A formula's term, a parameter's name, a list of those, or a matrix of contrasts.
-type Hypothesis = str | Sequence[str] | ArrayInput
 
 
 @trees.register
@@ -69,20 +65,23 @@ class FTest:
         return as_call(self, (show(name, getattr(self, name)) for name in names))
 
 
-def f_test(solved: Solved, about: About, hypothesis: Hypothesis | None, value: ArrayInput) -> FTest:
+def f_test(
+    solved: Solved, about: About, hypothesis: CombinationsInput | None, value: ArrayInput
+) -> FTest:
     """`Fit.test`."""
     names = param_names(solved, about)
     if hypothesis is None and isinstance(value, int | float) and value == 0:
         return FTest(*_overall_f(solved), len(names), about)
     if hypothesis is None:
         hypothesis = np.eye(len(names))[int(solved.has_intercept) :]
-    terms = {} if about.labels.formula is None else about.labels.formula.terms
-    contrasts, values = _read_contrasts(hypothesis, names, terms), as_array("value", value)
-    count = contrasts.size // len(names)
+    read = read_combinations("hypothesis", hypothesis, names, formula_terms(about))
+    values, count = as_array("value", value), len(read.matrix)
     if values.shape not in ((), (count,)):
         raise ValueError(f"value must be a scalar or have shape {(count,)}, got {values.shape}")
+    if read.has_equation:
+        _check_equations(read, values)
     statistic, df_num, df_denom = (
-        cast(NumpyOrJax, a) for a in _contrast_f(solved, contrasts, values)
+        cast(NumpyOrJax, a) for a in _contrast_f(solved, read.matrix, read.values, values)
     )
     return FTest(statistic, df_num, df_denom, count, about)
 
@@ -91,46 +90,31 @@ _overall_f = portable(wald.overall_f)
 
 
 @portable
-def _contrast_f(solved: Solved, contrasts: Array, values: Array) -> wald.FStatistic:
+def _contrast_f(solved: Solved, contrasts: Array, own: Array, given: Array) -> wald.FStatistic:
+    """The values are those in the text of the hypothesis, plus those that were `given` apart."""
     dtype = solved.coef.dtype
-    contrasts = contrasts.reshape(-1, contrasts.shape[-1]).astype(dtype)
-    values = namespace(values).broadcast_to(values.astype(dtype), len(contrasts))
-    return wald.contrast_f(solved, contrasts, values)
+    values = own.astype(dtype) + namespace(given).broadcast_to(given.astype(dtype), own.shape)
+    return wald.contrast_f(solved, contrasts.astype(dtype), values)
 
 
-def _read_contrasts(
-    hypothesis: Any, names: Sequence[str], terms: Mapping[str, Sequence[str]]
-) -> Array:
-    """`[r, P]` or `[P]`, from a term, a name, a list of those, or the matrix itself."""
-    if isinstance(hypothesis, str):
-        hypothesis = [hypothesis]
-    if not is_jax_array(hypothesis) and np.ndim(hypothesis) == 1:
-        items = list(hypothesis)
-        if items and all(isinstance(item, str) for item in items):
-            columns = [j for item in items for j in positions(item, names, terms)]
-            identity: np.ndarray = np.eye(len(names))
-            return identity[columns]
-    matrix = as_array("hypothesis", hypothesis)
-    if matrix.ndim not in (1, 2) or matrix.shape[-1] != len(names) or not matrix.size:
-        raise ValueError(
-            f"hypothesis must be a term, a list of names, or contrasts of shape [r, {len(names)}] "
-            f"with a column for each of {listing(names)}; got shape {matrix.shape}"
-        )
-    if isinstance(matrix, np.ndarray) and not (np.isreal(matrix) & np.isfinite(matrix)).all():
-        raise ValueError("the contrasts in hypothesis must be real and finite")
-    return matrix
+def _check_equations(read: Combinations, value: Array) -> None:
+    if is_jax(value) or value.any():
+        raise ValueError("an equation has its own right side, so give no value beside it")
+    # Scaling keeps the units of the parameters, and of the values, out of the ranks.
+    both = np.column_stack([read.matrix, read.values])
+    for axis in (0, 1):
+        both = both / nonzero(np.abs(both).max(axis, keepdims=True))
+    if np.linalg.matrix_rank(both) > np.linalg.matrix_rank(both[:, :-1]):
+        raise ValueError("the equations in hypothesis contradict one another")
 
 
-def positions(name: str, names: Sequence[str], terms: Mapping[str, Sequence[str]]) -> list[int]:
-    """Where a parameter, or those of a formula's term, lie among `names`."""
-    spaceless = {"".join(term.split()): members for term, members in terms.items()}
-    members = [name] if name in names else spaceless.get("".join(name.split()))
-    if members is None:
-        known = f"; the terms are {listing(list(terms))}" if terms else ""
-        raise ValueError(f"no parameter is named {name!r}: they are {listing(names)}{known}")
-    if any(names.count(member) > 1 for member in members):
-        raise ValueError(f"several parameters are named {name!r}; rename the column")
-    return [names.index(member) for member in members]
+def formula_terms(about: About) -> Terms:
+    return {} if about.labels.formula is None else about.labels.formula.terms
+
+
+def check_covariance(about: About) -> None:
+    if about.cov is None:
+        raise ValueError("this fit was made with cov=None; fit again with cov='classical'")
 
 
 def check_level(level: object) -> float:

@@ -4,7 +4,7 @@ import numbers
 import operator
 from collections.abc import Hashable
 from types import EllipsisType
-from typing import Any
+from typing import Any, TypeGuard
 
 import numpy as np
 
@@ -29,7 +29,7 @@ def by_label(index: Any, labels: Labels, axes: int, several_targets: bool) -> An
     is_key = keys is not None and _is_label(index, keys.integers_are_labels)
     if keys is not None and is_key and (found := keys.find(index)) is not None:
         return (*[slice(None)] * key_axis, found)
-    if several_targets and _is_text(index) and (keys is None or labels.targets):
+    if several_targets and is_text(index) and (keys is None or labels.targets):
         return (..., _targets(index, labels))
     if is_key and not isinstance(index, tuple):
         index = (*[slice(None)] * key_axis, index)
@@ -39,7 +39,7 @@ def by_label(index: Any, labels: Labels, axes: int, several_targets: bool) -> An
             if (found := keys.find(item)) is None:
                 raise KeyError(f"no problem has the key {item!r}; for a position, use take")
             return found
-        if _is_text(item):
+        if is_text(item):
             if not several_targets or axis != axes - 1:
                 raise KeyError(f"{item!r} is no key, and this axis does not hold targets")
             return _targets(item, labels)
@@ -56,7 +56,7 @@ def _is_label(item: Any, integers: bool) -> bool:
     return not (item is ... or isinstance(item, slice) or is_tracer(item) or np.ndim(item))
 
 
-def _is_text(item: Any) -> bool:
+def is_text(item: Any) -> TypeGuard[str | list[str]]:
     if isinstance(item, list) and item:
         return all(isinstance(part, str) for part in item)
     return isinstance(item, str)
@@ -79,7 +79,7 @@ def _complete(index: Any, axes: int) -> list[Any]:
     if len(items) - len(gaps) > axes or len(gaps) > 1:
         raise IndexError(
             f"too many indices: this fit has {axes} axes of problems and targets. For one "
-            "coefficient, index params."
+            "coefficient, index params or give its name."
         )
     at = gaps[0] if gaps else len(items)
     return [*items[:at], *[slice(None)] * (axes - len(items) + len(gaps)), *items[at + 1 :]]

@@ -13,17 +13,20 @@ from .._statistics.sandwich import HAC, Cluster
 from .._status import Status
 from .about import About
 from .aligned import GroupFit, RollingFit
+from .contrast import Contrast
 from .diagnostics import Diagnostics
 from .fit import Fit
 from .hypothesis import FTest
 from .report import Report
 from .ridge_path import RidgePath
 from .robust_fit import RobustFit
+from .side_by_side import Table
 from .solution import Solution
 from .state import FromContext, Record, reduce, register, storable
 from .warning import FitWarning
 
-RESULTS = Solution, Fit, GroupFit, RollingFit, RobustFit, RidgePath, FTest, Diagnostics, Report
+RESULTS = Solution, Fit, GroupFit, RollingFit, RobustFit, RidgePath, FTest, Contrast, Diagnostics
+REPORTS = Report, Table
 PARTS = Solved, Factor, Face, Absorbed, Centre, Spread, Effective, Trace, Triangle, About, Keys
 OPTIONS = HAC, GradientDescent, ConjugateGradient
 
@@ -46,7 +49,7 @@ def _cluster_fields(cluster: Cluster) -> dict[str, Any]:
 
 
 def register_all() -> None:
-    for kind in (*RESULTS, *PARTS, *OPTIONS):
+    for kind in (*RESULTS, *REPORTS, *PARTS, *OPTIONS):
         storable(kind)
     register(Labels, Record("Labels", _label_fields, _labels))
     register(FormulaState, Record("Formula", _formula_fields, FormulaState))

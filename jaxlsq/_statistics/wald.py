@@ -30,6 +30,26 @@ class FStatistic(NamedTuple):
     df_denom: Array
 
 
+class Restrictions(NamedTuple):
+    """Rows `[..., r]` of `contrasts @ params = values`, as each problem sees them."""
+
+    slopes: Array  # [..., r, p]: their entries for the coefficients
+    centred: Array  # [..., r, p]: those, less the intercept's entry times the means of X
+    whitened: Array  # [..., r, q]
+    gap: Array  # [..., r]: how far each is from holding
+
+
+def restrictions(solved: Solved, contrasts: Array, values: Array) -> Restrictions:
+    axes = solved.status.ndim + 2
+    L = lift(contrasts, axes)
+    lead, slopes = (L[..., 0], L[..., 1:]) if solved.has_intercept else (0 * L.sum(-1), L)
+    centred = less_means(solved, slopes, lead)
+    gap = dot(centred, finite(solved.coef)[..., None, :]) - lift(values, axes - 1)
+    if solved.y_mean is not None:
+        gap = gap + lead * finite(solved.y_mean)[..., None]
+    return Restrictions(slopes, centred, whiten(solved, centred, lead), gap)
+
+
 def contrast_f(solved: Solved, contrasts: Array, values: Array) -> FStatistic:
     """The test of `contrasts` `[r, P]` `@ params = values` `[r]`.
 
@@ -41,7 +61,7 @@ def contrast_f(solved: Solved, contrasts: Array, values: Array) -> FStatistic:
     # Making the rows orthonormal first keeps their condition number from being squared.
     size = constant(norm(W))[..., None]
     if solved.face is not None:
-        size, slack = _sizes_on_face(solved, contrasts, values, size)
+        size, slack = size_on_face(solved, contrasts, size), _slack(solved, contrasts, values)
     size = nonzero(size)
     U, s, _ = constant_svd(W / size)
     kept = s > cutoff * (s[..., :1] if solved.face is None else 1)
@@ -83,16 +103,18 @@ def overall_f(solved: Solved) -> FStatistic:
     return FStatistic(statistic, _df_num(solved, count), df)
 
 
-def _sizes_on_face(
-    solved: Solved, contrasts: Array, values: Array, length: Array
-) -> tuple[Array, Array]:
-    """For each row: the size `[..., r, 1]` of its whitened terms, and its gap's rounding."""
-    xp, L = namespace(length), abs(lift(contrasts, length.ndim))
+def size_on_face(solved: Solved, contrasts: Array, length: Array) -> Array:
+    """`[..., r, 1]`: the size of each whitened row's terms, or its `length` if that is more."""
+    L = abs(lift(contrasts, length.ndim))
     terms = norm(matmul(L[..., int(solved.has_intercept) :], abs(finite_root(solved))))[..., None]
-    reach = dot(L, abs(finite(inference.parameters(solved)))[..., None, :]) + abs(
-        lift(values, L.ndim - 1)
-    )
-    return constant((xp.maximum(terms, length), np.finfo(L.dtype).eps ** 0.5 * reach))
+    return constant(namespace(length).maximum(terms, length))
+
+
+def _slack(solved: Solved, contrasts: Array, values: Array) -> Array:
+    """`[..., r]`: the rounding of each row's gap."""
+    L = abs(lift(contrasts, solved.status.ndim + 2))
+    reach = dot(L, abs(finite(inference.parameters(solved)))[..., None, :])
+    return constant(np.finfo(L.dtype).eps ** 0.5 * (reach + abs(lift(values, L.ndim - 1))))
 
 
 def _df_num(solved: Solved, count: Array) -> Array:
@@ -108,13 +130,7 @@ def _estimable_restrictions(
     They come as whitened rows `[..., r, q]`, and as how far each is from holding `[..., r, 1]`.
     """
     axes, eps = solved.status.ndim + 2, np.finfo(contrasts.dtype).eps
-    L = lift(contrasts, axes)
-    lead, slopes = (L[..., 0], L[..., 1:]) if solved.has_intercept else (0 * L.sum(-1), L)
-    centred = less_means(solved, slopes, lead)
-    W = whiten(solved, centred, lead)
-    gap = dot(centred, finite(solved.coef)[..., None, :]) - lift(values, axes - 1)
-    if solved.y_mean is not None:
-        gap = gap + lead * finite(solved.y_mean)[..., None]
+    slopes, centred, W, gap = restrictions(solved, contrasts, values)
     gap, cutoff = gap[..., None], DEFAULT_RCOND_IN_EPS * eps
     if not may_be_deficient(solved):
         return W, gap, cutoff
