@@ -9,6 +9,7 @@ from ._api.groups import fit_groups
 from ._api.least_squares import lstsq
 from ._api.objective import rss, rss_gradient
 from ._api.ols import ols
+from ._api.panels import fit_iv
 from ._api.regression import fit
 from ._api.ridge import ridge_cv
 from ._api.robust import fit_robust
@@ -21,6 +22,7 @@ from ._results.contrast import Contrast
 from ._results.diagnostics import Diagnostics
 from ._results.fit import Fit
 from ._results.hypothesis import FTest, adjust_pvalues
+from ._results.panel_fit import PanelFit
 from ._results.ridge_path import RidgePath
 from ._results.robust_fit import RobustFit
 from ._results.side_by_side import Table, table
@@ -45,6 +47,7 @@ __all__ = [
     "GradientCheck",
     "GradientDescent",
     "GroupFit",
+    "PanelFit",
     "RidgePath",
     "RobustFit",
     "RollingFit",
@@ -58,6 +61,7 @@ __all__ = [
     "diagnose",
     "fit",
     "fit_groups",
+    "fit_iv",
     "fit_robust",
     "fit_rolling",
     "fit_stream",

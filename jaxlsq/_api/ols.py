@@ -69,8 +69,9 @@ def ols(
         context: Further functions and values that the formula may use.
         max_columns: How many columns categories, splines and interactions may expand to. By default
             2000, or fewer if that would take over 2 GiB.
-        options: `ridge`, `lasso`, `bounds`, `constraints`, `missing`, `min_obs`, `method` and
-            `rcond`, as in `fit`. Names in them are those of `param_names`.
+        options: `counts`, which may name a column; and `ridge`, `lasso`, `bounds`, `constraints`,
+            `missing`, `min_obs`, `method` and `rcond`, as in `fit`. Names in them
+            are those of `param_names`.
 
     Returns:
         A `Fit` whose `predict`, `residuals` and `predict_interval` take new frames.
@@ -112,7 +113,9 @@ def ols(
     endogenous, instruments = (
         terms_of(side, limit) if side else (set(), set()) for side in parts[-2:]
     )
-    reserved = [name for name in (weights, time, *ways, *by) if isinstance(name, str)]
+    reserved = [
+        name for name in (weights, options.get("counts"), time, *ways, *by) if isinstance(name, str)
+    ]
     reserved += set().union(*parts.factors.values(), endogenous[1], instruments[1])
     expand = functools.partial(
         Expansion.parse,
@@ -141,6 +144,9 @@ def ols(
     several = len(names) > 1 or not (targets is None or isinstance(targets, str))
     y = Y if several else Y[:, 0]
     options |= {"intercept": expansion.intercept, "weights": weights}
+    if "counts" in options:
+        columns.check_index("counts", options["counts"])
+        options["counts"] = column(options["counts"])
     sides = SideOptions(**{name: options[name] for name in SideOptions._fields if name in options})
     options |= sides.by_position(expansion.features)
     if is_panel:

@@ -4,16 +4,24 @@ from typing import Any
 
 from .._inputs.call import read_call
 from .._inputs.conversion import ArrayInput
-from .._inputs.frames import column_names
+from .._inputs.frames import check_indexes, column_names
 from .._inputs.labels import Labels
-from .._inputs.nuisance import AbsorbOption, factor_columns, read_columns, read_nuisance
+from .._inputs.nuisance import (
+    AbsorbOption,
+    factor_columns,
+    read_columns,
+    read_nuisance,
+    split_weights,
+)
 from .._inputs.options import CovOption, MethodOption, MissingOption, check_method
 from .._inputs.side_conditions import SideOptions
 from .._kernels import trees
 from .._kernels.arrays import is_jax, is_tracer, join
 from .._models.panel import PanelJob
+from .._results.fit import Fit
 from .._results.panel_fit import PanelFit
-from .._statistics.sandwich import HC, Clustered, Kind
+from .._statistics.labelled import Jackknifed
+from .._statistics.sandwich import HAC, HC, Kind
 from .execution import execute, rows_given
 from .finishing import finish
 
@@ -28,6 +36,7 @@ def fit_iv(
     absorb: AbsorbOption = None,
     controls: ArrayInput | None = None,
     weights: ArrayInput | None = None,
+    counts: ArrayInput | None = None,
     cov: CovOption = "classical",
     missing: MissingOption = None,
     min_obs: int = 1,
@@ -41,7 +50,8 @@ def fit_iv(
         y: `[..., n]`, or `[..., n, k]` for several targets.
         endogenous: `[..., n, d]`: the columns that are correlated with the errors. 1-D is one.
         instruments: `[..., n, m]`: columns that move those, and bear on y in no other way.
-        intercept, absorb, controls, weights, cov, missing, min_obs, method, rcond: As in `fit`.
+        intercept, absorb, controls, weights, counts, cov, missing, min_obs, method, rcond: As in
+            `fit`.
 
     Returns:
         A fit whose `params` are any intercept, then those of X, then those of `endogenous`. If the
@@ -62,7 +72,7 @@ def fit_iv(
     names = [*(column_names(X) or (f"x{j}" for j in range(p)))]
     names += column_names(endogenous) or (f"d{j}" for j in range(d))
     labels = Labels.of(endogenous if X is None else X, y).replace(features=tuple(names))
-    return fit_panel(
+    found = fit_panel(
         join(columns, core=2),
         y,
         labels,
@@ -73,12 +83,15 @@ def fit_iv(
         absorb=absorb,
         controls=controls,
         weights=weights,
+        counts=counts,
         cov=cov,
         missing=missing,
         min_obs=min_obs,
         method=method,
         rcond=rcond,
     )
+    assert isinstance(found, PanelFit)
+    return found
 
 
 def fit_panel(
@@ -87,7 +100,9 @@ def fit_panel(
     labels: Labels,
     given: dict[str, Any],
     *,
-    absorb: AbsorbOption,
+    absorb: AbsorbOption = None,
+    weights: ArrayInput | None = None,
+    counts: ArrayInput | None = None,
     controls: ArrayInput | None = None,
     endogenous: tuple[int, ...] = (),
     instruments: ArrayInput | None = None,
@@ -97,11 +112,13 @@ def fit_panel(
     min_obs: int = 1,
     rcond: float | None = None,
     **options: Any,
-) -> PanelFit:
+) -> Fit:
     """`given` are the arguments whose pandas indexes the labels and further columns must share."""
     factors = {} if absorb is None else factor_columns(absorb, **given)
-    beside_jax = is_jax(controls, instruments, *trees.leaves(factors))
-    options |= {"missing": missing, "min_obs": min_obs, "rcond": rcond}
+    beside_jax = is_jax(controls, instruments, weights, counts, *trees.leaves(factors))
+    check_indexes(**given, counts=counts)
+    weights, target_weights = split_weights(weights, X, y)
+    options |= {"weights": weights, "missing": missing, "min_obs": min_obs, "rcond": rcond}
     call = read_call("fit", X, y, sides=sides, beside_jax=beside_jax, **options)
     if instruments is not None and not endogenous:
         raise ValueError("endogenous must have at least one column")
@@ -110,27 +127,35 @@ def fit_panel(
             f"cov='{call.cov}' needs each row's leverage, which is known for one absorbed factor; "
             "give the other factors as dummies among the controls, or use 'HC1' or Cluster"
         )
+    if counts is not None and isinstance(call.cov, HAC):
+        raise ValueError("with counts, HAC needs time=, since repeated rows have no order")
     call, nuisance, levels = read_nuisance(
         call,
         factors,
         read_columns("controls", controls, call.n, **given),
         read_columns("instruments", instruments, call.n, **given),
+        counts=counts,
+        target_weights=target_weights,
         drops=missing == "drop" or (missing is None and not call.layout.device),
     )
     job = PanelJob(check_method(method, sides), call.cov, endogenous)
     solved, removed, first, all_nested = execute(job, call, nuisance, follows_sharding=False)
-    _check_jackknife(call.cov, first is not None, all_nested)
+    if solved.absorbed is not None:
+        _check_jackknife(call.cov, first is not None, all_nested)
     about = finish(solved, call, labels)
+    given_rows = None if counts is not None else rows_given(call.n, solved.status)
+    if solved.absorbed is None:
+        return Fit(solved, about, given_rows)
     about = about.replace(factors=levels.names, levels=levels.levels, endogenous=endogenous)
     about = about.replace(
         instruments=0 if nuisance.instruments is None else nuisance.instruments.shape[-1]
     )
-    return PanelFit(solved, about, rows_given(call.n, solved.status), removed, first)
+    return PanelFit(solved, about, given_rows, removed, first)
 
 
 def _check_jackknife(cov: Kind, has_instruments: bool, all_nested: Any) -> None:
     """Leaving out a cluster must leave what was removed from the other rows as it is."""
-    if not (isinstance(cov, Clustered) and getattr(cov, "jackknife", False)):
+    if not isinstance(cov, Jackknifed):
         return
     if has_instruments or is_tracer(all_nested) or not all_nested.all():
         raise ValueError(

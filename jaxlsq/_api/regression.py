@@ -6,7 +6,7 @@ from typing import Any
 from .._inputs.call import read_call
 from .._inputs.conversion import ArrayInput
 from .._inputs.labels import Labels
-from .._inputs.nuisance import AbsorbOption
+from .._inputs.nuisance import AbsorbOption, split_weights
 from .._inputs.options import CovOption, MethodOption, MissingOption, check_method
 from .._inputs.side_conditions import BoundsOption, ConstraintsOption, ForEach, SideOptions
 from .._methods.solve import Method, solve
@@ -27,6 +27,7 @@ def fit(
     absorb: AbsorbOption = None,
     controls: ArrayInput | None = None,
     weights: ArrayInput | None = None,
+    counts: ArrayInput | None = None,
     ridge: ArrayInput = 0.0,
     lasso: ForEach = 0.0,
     bounds: BoundsOption = None,
@@ -48,7 +49,9 @@ def fit(
             tuple in place of one factor is their interaction.
         controls: `[..., n, q]`: columns that are fitted and not reported. With these or `absorb`,
             the intercept is absorbed too, and the result is a `PanelFit`.
-        weights: Precision weights `[..., n]`. A row of weight 0 counts for nothing.
+        weights: Precision weights `[..., n]`, or `[..., n, k]` for each of k ≠ n targets. A row of
+            weight 0 counts for nothing.
+        counts: `[..., n]`: how many equal rows each stands for.
         ridge: A scalar, `[..., 1]` or `[..., p]`. Leading axes of all arrays broadcast.
         lasso: Adds `Σ lassoⱼ·|coefⱼ|`. Shaped like `ridge`, or a dict by the features' names.
         bounds: `(lower, upper)` for `coef`. Each is None, or given as `lasso` is.
@@ -80,8 +83,9 @@ def fit(
         "min_obs": min_obs,
         "rcond": rcond,
     }
-    if absorb is not None or controls is not None:
-        options |= {"absorb": absorb, "controls": controls, "method": method}
+    has_more = absorb is not None or controls is not None or counts is not None
+    if has_more or split_weights(weights, X, y)[1] is not None:
+        options |= {"absorb": absorb, "controls": controls, "counts": counts, "method": method}
         return fit_panel(X, y, Labels.of(X, y), {"X": X, "y": y}, **options)
     call = read_call("fit", X, y, **options)
     solved = execute(Regression(check_method(method, sides), call.cov), call)

@@ -55,7 +55,7 @@ def cluster_codes(
             if is_jax(labels) and labels.dtype.kind not in "biu":
                 raise TypeError(f"{name} must be integers when they are JAX arrays")
         given_codes = (g if is_jax(g) else _host_codes(name, g, dropped) for name, g in named)
-        codes = compiled_anywhere(_device_codes, *given_codes)
+        codes = compiled_anywhere(device_codes, *given_codes)
         return codes, (max(n, 1),) * codes.shape[-1]
     ways = [_within_problems(_host_codes(*each, dropped), is_timed) for each in named]
     if len(ways) == 2:
@@ -98,7 +98,7 @@ def _within_problems(codes: np.ndarray, needs_ranks: bool) -> np.ndarray:
     return ranks(codes, -1) if codes.size > n and (needs_ranks or codes.max() >= n) else codes
 
 
-def _device_codes(*ways: jax.Array) -> jax.Array:
+def device_codes(*ways: jax.Array) -> jax.Array:
     @functools.partial(jnp.vectorize, signature="(n,w)->(n)")
     def rank(labels: jax.Array) -> jax.Array:
         order = jnp.lexsort(labels.T[::-1])

@@ -6,12 +6,13 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from .._kernels.arrays import Array, is_jax, is_tracer, lift
+from .._kernels import trees
+from .._kernels.arrays import Array, is_jax, is_tracer, lift, namespace, only
 from .._models.partialling import Nuisance
 from .._runners.compiling import compiled_anywhere
 from .arguments import common_batch
 from .call import Call
-from .clusters import _device_codes as device_codes
+from .clusters import device_codes
 from .conversion import ArrayInput, as_array, narrow
 from .frames import check_indexes, check_integers, column_names, frame_names
 from .keys import encode, key_columns
@@ -74,13 +75,17 @@ def read_nuisance(
     controls: Array | None,
     instruments: Array | None,
     *,
+    counts: ArrayInput | None,
+    target_weights: Array | None,
     drops: bool,
 ) -> tuple[Call, Nuisance, Factors]:
     """The call, with any leading axes that these add to its batch."""
     coded = {name: _codes(name, columns, call.n, drops) for name, columns in factors.items()}
     batches = {"X and y": call.layout.batch}
     batches |= {f"the factor {name}": codes.shape[:-1] for name, (codes, _, _) in coded.items()}
-    columns = {"controls": controls, "instruments": instruments}
+    columns = {"controls": controls, "instruments": instruments, "weights": target_weights}
+    repeats = None if counts is None else _counts(counts, call, drops)
+    batches |= {} if repeats is None else {"counts": repeats.shape[:-1]}
     batches |= {name: a.shape[:-2] for name, a in columns.items() if a is not None}
     batch, layout = common_batch(batches), call.layout
 
@@ -94,13 +99,48 @@ def read_nuisance(
         codes=tuple(lift(codes, len(batch) + 1) for codes, _, _ in coded.values()),
         controls=aligned("controls", controls),
         instruments=aligned("instruments", instruments),
-        counts=tuple(max(count, 1) for _, count, _ in coded.values()),
+        counts=None if repeats is None else lift(repeats, len(batch) + 1),
+        target_weights=_without_gaps(aligned("weights", target_weights), drops),
+        sizes=tuple(max(count, 1) for _, count, _ in coded.values()),
         drops=drops,
     )
     # The rows' batch is that of their arrays, and this one is data that no problem reads otherwise.
     min_obs = np.full(batch, call.min_obs, np.int32) if batch != layout.batch else call.min_obs
     call = dataclasses.replace(call, layout=layout._replace(batch=batch), min_obs=min_obs)
     return call, nuisance, Factors(tuple(coded), tuple(keys for _, _, keys in coded.values()))
+
+
+def _counts(given: ArrayInput, call: Call, drops: bool) -> Array:
+    """`[..., n]`. Traced ones cannot raise, so what is no count becomes −1, and fails its problem."""
+    counts = as_array("counts", given)
+    if counts.shape[-1:] != (call.n,) or counts.dtype.kind == "c":
+        raise ValueError(
+            f"counts must be whole numbers of shape [..., {call.n}], got {counts.shape}"
+        )
+    counts = _without_gaps(counts.astype(call.layout.dtype), drops)
+    is_count = (counts >= 0) & (counts < np.inf) & (counts == namespace(counts).floor(counts))
+    if not is_jax(counts) and not (is_count | (counts != counts)).all():
+        raise ValueError("counts must be whole numbers, and not negative; for shares, use weights")
+    return only(is_count, counts, -1)
+
+
+def _without_gaps[T: Array | None](weights: T, drops: bool) -> T:
+    return trees.map(lambda w: only(w == w, w, 0), weights) if drops else weights
+
+
+def split_weights(weights: ArrayInput | None, X: Any, y: ArrayInput) -> tuple[Any, Array | None]:
+    """Weights for the rows, or else for each target: those end in the shape `[n, k]` of y."""
+    if (
+        weights is None
+        or np.ndim(weights) < 2
+        or np.ndim(y) != (2 if X is None else max(np.ndim(X), 2))
+    ):
+        return weights, None
+    n, k = shape = np.shape(y)[-2:]
+    if n == k or np.shape(weights)[-2:] != shape:  # A last axis of n is that of the rows.
+        return weights, None
+    check_indexes(y=y, weights=weights)
+    return None, read_columns("weights", weights, n)
 
 
 def read_columns(name: str, value: ArrayInput | None, n: int | None, **given: Any) -> Array | None:

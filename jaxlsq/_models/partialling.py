@@ -43,15 +43,27 @@ class Nuisance:
     codes: tuple[Array, ...]  # [..., n] for each factor; −1 is no label
     controls: Array | None  # [..., n, q]
     instruments: Array | None  # [..., n, m]
-    counts: tuple[int, ...] = static()  # the levels of each factor
+    counts: Array | None  # [..., n]: how many rows each stands for; negative if that is unusable
+    target_weights: Array | None  # [..., n, k]
+    sizes: tuple[int, ...] = static()  # the levels of each factor
     drops: bool = static()  # whether a NaN in these drops its row
 
     def replace(self, **changes: object) -> Nuisance:
         return dataclasses.replace(self, **changes)  # type: ignore[arg-type]
 
+    @property
+    def absorbs(self) -> bool:
+        return bool(self.codes) or self.controls is not None
+
+    def given_weights(self, rows: Rows) -> Array | None:
+        """Those of `rows`, times any counts."""
+        if self.counts is None or rows.weights is None:
+            return rows.weights if self.counts is None else self.counts
+        return only(self.counts > 0, rows.weights * self.counts, self.counts)
+
     def row_weights(self, rows: Rows) -> Array | None:
         """`Rows.row_weights`, less the rows with a gap here. NaN marks a row that is invalid."""
-        xp, w = namespace(rows.X), rows.row_weights()
+        xp, w = namespace(rows.X), rows.replace(weights=self.given_weights(rows)).row_weights()
 
         def marked(is_fine: Array, value: float) -> Array:
             own = xp.ones(is_fine.shape, rows.dtype) if w is None else w

@@ -13,7 +13,7 @@ from .._inputs.nuisance import AbsorbOption, factor_columns, read_columns
 from .._kernels import trees
 from .._kernels.arrays import Array, NumpyOrJax, is_tracer, lift, only
 from .._kernels.products import matvec
-from .._models.panel import Removed
+from .._models.remainder import Removed
 from .._runners.compiling import portable
 from .._statistics import inference
 from .._statistics.wald import FStatistic

@@ -7,9 +7,11 @@ from .._inputs.labels import FormulaState, Keys, Labels
 from .._inputs.stored_formula import StoredFormula
 from .._methods.cg import ConjugateGradient
 from .._methods.gd import GradientDescent
+from .._models.remainder import Removed
 from .._stages.solved import Absorbed, Centre, Effective, Face, Factor, Solved, Spread, Trace
 from .._stages.triangles import Triangle
 from .._statistics.sandwich import HAC, Cluster
+from .._statistics.wald import FStatistic
 from .._status import Status
 from .about import About
 from .aligned import GroupFit, RollingFit
@@ -17,6 +19,7 @@ from .contrast import Contrast
 from .diagnostics import Diagnostics
 from .fit import Fit
 from .hypothesis import FTest
+from .panel_fit import PanelFit
 from .report import Report
 from .ridge_path import RidgePath
 from .robust_fit import RobustFit
@@ -25,9 +28,34 @@ from .solution import Solution
 from .state import FromContext, Record, reduce, register, storable
 from .warning import FitWarning
 
-RESULTS = Solution, Fit, GroupFit, RollingFit, RobustFit, RidgePath, FTest, Contrast, Diagnostics
+RESULTS = (
+    PanelFit,
+    Solution,
+    Fit,
+    GroupFit,
+    RollingFit,
+    RobustFit,
+    RidgePath,
+    FTest,
+    Contrast,
+    Diagnostics,
+)
 REPORTS = Report, Table
-PARTS = Solved, Factor, Face, Absorbed, Centre, Spread, Effective, Trace, Triangle, About, Keys
+PARTS = (
+    Removed,
+    FStatistic,
+    Solved,
+    Factor,
+    Face,
+    Absorbed,
+    Centre,
+    Spread,
+    Effective,
+    Trace,
+    Triangle,
+    About,
+    Keys,
+)
 OPTIONS = HAC, GradientDescent, ConjugateGradient
 
 

@@ -155,8 +155,11 @@ def _on_model(solved: Solved, about: About) -> Iterator[str]:
         sigma = _number(inference.sigma(solved))
         yield f"Residual standard error: {sigma} on {_count(df, 'degree')} of freedom"
     if np.isfinite(np.asarray(r2)):
+        is_centred = (
+            solved.has_intercept if solved.absorbed is None else solved.absorbed.has_constant
+        )
         adjusted = f", adjusted: {inference.adjusted_r2(solved):.4f}" if df > 0 else ""
-        yield f"R-squared{'' if solved.has_intercept else ' (uncentred)'}: {r2:.4f}{adjusted}"
+        yield f"R-squared{'' if is_centred else ' (uncentred)'}: {r2:.4f}{adjusted}"
     if about.cov is None:
         return
     if (test := f_test(solved, about, None, 0)).statistic >= 0 and is_known:
@@ -247,6 +250,7 @@ def _on_one(solved: Solved, about: About) -> Iterator[str]:
     if solved.status == Status.RANK_DEFICIENT:
         rank = inference.rank(solved)
         size = len(param_names(solved, about)) - inference.active(solved).sum()
+        size += 0 if solved.absorbed is None else solved.absorbed.rank
         cause = "There are too few rows" if solved.factor.nobs <= rank else "Columns are collinear"
         choice = "the smallest values that fit" if solved.face is None else "one of the optima"
         yield (

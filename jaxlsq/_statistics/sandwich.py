@@ -224,10 +224,11 @@ def with_sandwich(run: Runner, solved: Solved, kind: Kind) -> Solved:
     return solved._replace(spread=spread_of(run, solved, kind))
 
 
-def spread_of(run: Runner, solved: Solved, kind: Sandwich) -> Spread:
+def spread_of(run: Runner, solved: Solved, kind: Sandwich, *, is_balanced: bool = True) -> Spread:
+    """`is_balanced` says that the residuals are the fit's own, which an intercept makes sum to 0."""
     q = finite_root(solved).shape[-1] + solved.has_intercept
     work = WORK._replace(columns=kind.width(q)) if isinstance(kind, Jackknifed) else WORK
-    squares, df = _for_targets(run, solved, _meat, work, kind=kind)
+    squares, df = _for_targets(run, solved, _meat, work, kind=kind, is_balanced=is_balanced)
     meat, variances = squares[..., 0, : q * q], squares[..., 0, q * q :]
     meat = meat.reshape(*meat.shape[:-1], q, q)
     return Spread(solved.residual, meat, df, _floor(solved), variances)
@@ -270,11 +271,14 @@ def _totals(source: Dense, solved: Solved) -> tuple[Array, Array]:
     return dot(rows.w * rows.r, rows.r), dot(rows.w, rows.lengths())
 
 
-def _meat(source: Dense, solved: Solved, *, kind: Sandwich) -> tuple[Array, Array | None]:
+def _meat(
+    source: Dense, solved: Solved, *, kind: Sandwich, is_balanced: bool
+) -> tuple[Array, Array | None]:
     rows, fitted = source.rows, _Fitted.of(solved)
     # XLA partitions and differentiates whole arrays better than a loop over their rows.
     block = source.rows_in_all if is_jax(rows.X) else None
     rest = None if fitted.centre is None else source.merged(_rest, add_up, fitted, block=block)
+    rest = rest if rest is None or is_balanced else 0 * rest
     if isinstance(kind, HC):
         meat, high = source.merged(
             lambda *a: kind.meat(_whitened(*a)), add_up, fitted, rest, block=block

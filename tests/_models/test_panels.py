@@ -64,7 +64,9 @@ def test_the_statistics_are_those_of_explicit_columns(model, cov):
     assert_allclose([f.params, f.stderr], [full.params[:2], full.bse[:2]], 1e-9)
     assert_allclose(f.pvalues, full.pvalues[:2], 1e-7)
     found = f.df_resid, f.r2, f.adjusted_r2, f.within_r2, f.aic
-    assert_allclose(found, [full.df_resid, full.rsquared, full.rsquared_adj, within, full.aic], 1e-9)
+    assert_allclose(
+        found, [full.df_resid, full.rsquared, full.rsquared_adj, within, full.aic], 1e-9
+    )
     assert_allclose(f.fvalue, full.f_test(np.eye(2, len(full.params))).fvalue, 1e-9)
     new = {name: value for name, value in options.items() if name != "intercept"}
     assert_allclose(f.residuals(X, Y, **new), full.resid, atol=1e-10)
@@ -129,7 +131,9 @@ def test_what_the_effects_explain_is_collinear(dtype):
         f = jaxlsq.fit(design, Y.astype(dtype), absorb=(FIRM, YEAR))
         full = WLS(Y, np.column_stack([X[:, : len(columns)], dummies(FIRM, YEAR)])).fit()
         assert (f.status, f.df_resid) == (Status.RANK_DEFICIENT, full.df_resid)
-        assert_allclose(f.stderr, [full.bse[0], *[np.nan] * len(columns)], np.finfo(dtype).eps ** 0.5)
+        assert_allclose(
+            f.stderr, [full.bse[0], *[np.nan] * len(columns)], np.finfo(dtype).eps ** 0.5
+        )
     f = jaxlsq.fit((C @ [1, 2, 3]).astype(dtype), Y.astype(dtype), controls=C)
     assert f.status == Status.RANK_DEFICIENT
 
@@ -159,7 +163,9 @@ def test_the_wage_panel():
     assert_allclose([f.params[1], f.stderr[1]], [0.0800019, 0.0227431], atol=5e-8)
     assert_allclose(np.square(frame.lwage - f.predict(frame)).sum(), f.rss)
     text = repr(f.summary())
-    assert formula in text and "nr (545 levels), year (8 levels)" in text and "uncentred" not in text
+    assert (
+        formula in text and "nr (545 levels), year (8 levels)" in text and "uncentred" not in text
+    )
 
 
 def test_side_conditions_and_ridge_leave_the_effects_free():

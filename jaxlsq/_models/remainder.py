@@ -1,0 +1,157 @@
+"""What effects and controls leave of the rows of a tile, and what they come to once it is fitted."""
+
+import functools
+from typing import NamedTuple
+
+import numpy as np
+
+from .._kernels.arrays import Array, finite, is_jax, join, namespace, only
+from .._kernels.products import matmul
+from .._runners.runner import Runner
+from .._sources.dense import Dense
+from .._stages.solved import Solved, status_where
+from .._stages.spec import Keep
+from .._statistics.labelled import Clustered
+from .._statistics.sandwich import HC, Kind
+from .._status import Status
+from . import counting, partialling
+from .effects import Levels, Solver
+from .partialling import Basis, Columns, Nuisance
+
+
+class Removed(NamedTuple):
+    """The fitted terms that are not parameters. The arrays lead with the axes of `status`."""
+
+    effects: tuple[Array, ...]  # [..., levels] for each factor; NaN for a level with no row
+    sets: tuple[tuple[Array, Array], ...]  # as in `counting.Count`
+    controls: Array | None  # [..., 1 + q]: a constant, and their coefficients
+
+
+def _order(nuisance: Nuisance) -> list[int]:
+    return sorted(range(len(nuisance.codes)), key=lambda j: -nuisance.sizes[j])
+
+
+def solver_for(nuisance: Nuisance, w: Array | None, dtype: np.dtype) -> Solver:
+    codes = [namespace(own).maximum(own, 0)[..., None, :] for own in nuisance.codes]
+    if not is_jax(*codes):  # NumPy would convert them at each use.
+        codes = [own.astype(np.intp) for own in codes]
+    order = _order(nuisance)
+    codes, counts = [codes[j] for j in order], [nuisance.sizes[j] for j in order]
+    return Solver(Levels.of(tuple(codes), tuple(counts), usable(w), dtype))
+
+
+def usable(w: Array | None) -> Array | None:
+    """`[..., 1, n]`, with zeros for the weights that fail their problem."""
+    return None if w is None else finite(w)[..., None, :]
+
+
+class Remainder(NamedTuple):
+    """What the effects and controls leave of a tile. Its design has an axis for the targets."""
+
+    X: Array
+    Y: Array
+    instruments: Array | None
+    weights: Array | None
+    cutoff: Array  # [...]
+    status: Array  # [..., k]
+    rank: Array  # [..., 1], like the three below
+    nested: Array
+    all_nested: Array
+    has_constant: Array
+    leverage: Array | None  # [..., 1, n]: over the weight; None unless the covariance needs it
+    blocks: list[Columns]  # X, then any instruments, then Y
+    controls: Columns | None  # what the effects leave of their basis
+    present: list[Array]  # [..., 1, levels] for each factor
+    sets: tuple[tuple[Array, Array], ...]
+    places: list[slice]  # of each factor among the effects
+
+    @classmethod
+    def of(
+        cls, run: Runner, nuisance: Nuisance, basis: Basis | None, solver: Solver | None, cov: Kind
+    ) -> Remainder:
+        rows, spec = run.source.rows, run.source.spec
+        xp, weights = namespace(rows.X), nuisance.row_weights(rows)
+        w, one = usable(weights), xp.ones((*[1] * len(run.source.batch), 1), np.int32)
+        given = [a for a in (rows.X, nuisance.instruments, rows.Y) if a is not None]
+        blocks = [Columns.of(a, w, rows.dtype) for a in given]
+        controls = None if basis is None else Columns.of(basis.Q, w, rows.dtype)
+        count, present, places = counting.Count(0 * one, 0 * one, one > 0, ()), [], []
+
+        if nuisance.codes:
+            solver = solver or solver_for(nuisance, weights, rows.dtype)
+            count, present, places = _counted(solver.levels, nuisance, run.source, cov)
+            blocks = partialling.less_effects(
+                [*blocks, *[controls] * (controls is not None)], solver
+            )
+            controls = None if controls is None else blocks.pop()
+        is_sure = [b.has_converged.all(-1, keepdims=True) for b in (*blocks[:-1], controls) if b]
+        is_sure = functools.reduce(xp.logical_and, is_sure, blocks[-1].has_converged)
+
+        Q, controlled, rank = None, None, count.rank
+        needs_leverage = isinstance(cov, HC) and cov.variant > 1
+        if controls is not None:
+            Q, cutoff = (
+                controls.without_rounding(w) if nuisance.codes else (controls.values.mT, None)
+            )
+            keep = Keep.COVARIANCE if needs_leverage else Keep.COEF
+            controlled = partialling.less_controls(run, blocks, Q, cutoff, w, keep)
+            blocks, rank = controlled.blocks, rank + controlled.rank[..., None]
+        absorbs = nuisance.absorbs
+        cleaned = [b.without_rounding(w) if absorbs else (b.values.mT, spec.cutoff) for b in blocks]
+        (X, *instruments, _), cutoffs = zip(*cleaned, strict=True)
+
+        is_valid = [b.is_valid.all(-1, keepdims=True) for b in blocks[:-1]]
+        is_valid = functools.reduce(xp.logical_and, is_valid, blocks[-1].is_valid)
+        return cls(
+            X=X,
+            Y=blocks[-1].values.mT,
+            instruments=instruments[0] if instruments else None,
+            weights=weights,
+            cutoff=functools.reduce(xp.maximum, cutoffs[:-1]),
+            status=status_where((~is_sure, Status.NOT_CONVERGED), (~is_valid, Status.INVALID_DATA)),
+            rank=rank,
+            nested=count.nested,
+            all_nested=count.all_nested & (controls is None),
+            has_constant=one * (spec.intercept or bool(nuisance.codes)) > 0,
+            leverage=partialling.leverage(solver, controlled, Q)
+            if needs_leverage and absorbs
+            else None,
+            blocks=blocks,
+            controls=controls,
+            present=present,
+            sets=count.sets,
+            places=places,
+        )
+
+    def removed(self, solved: Solved, basis: Basis | None) -> Removed:
+        """The effects and controls of `y − X·coef`, from those of each column."""
+        X, Y, coef, is_sound = self.blocks[0], self.blocks[-1], finite(solved.coef), ~solved.failed
+        effects = None if Y.effects is None else Y.effects - matmul(coef, X.effects)
+        controls = None
+        if basis is not None and self.controls is not None:
+            own = Y.coef - matmul(coef, X.coef)
+            controls = only(is_sound[..., None], matmul(own, basis.to_controls.mT))
+            effects = None if effects is None else effects - matmul(own, self.controls.effects)
+        if effects is None:
+            return Removed((), (), controls)
+        each = [effects[..., place] for place in self.places]
+        if controls is not None:  # The effects hold the constant.
+            each[0] = each[0] + finite(controls[..., :1])
+            controls = join([0 * controls[..., :1], controls[..., 1:]])
+        pairs = zip(counting.with_references(each, self.sets), self.present, strict=True)
+        each = [only(present & is_sound[..., None], own) for own, present in pairs]
+        return Removed(tuple(each), self.sets, controls)
+
+
+def _counted(
+    levels: Levels, nuisance: Nuisance, source: Dense, cov: Kind
+) -> tuple[counting.Count, list[Array], list[slice]]:
+    """With the factors in the user's order: their count, their levels that have rows, their places."""
+    position, edges = np.argsort(_order(nuisance)), np.cumsum([0, *levels.counts]).tolist()
+    places = [slice(edges[i], edges[i + 1]) for i in position]
+    factors = [(levels.codes[i], levels.counts[i]) for i in position]
+    present, clusters = [levels.weight[..., place] > 0 for place in places], source.rows.clusters
+    ways = range(cov.ways) if isinstance(cov, Clustered) else ()
+    by_way = [clusters[..., None, :, way] for way in ways if clusters is not None]
+    counts = None if levels.w is None else levels.w != 0
+    return counting.count(factors, present, counts, by_way), present, places
