@@ -124,7 +124,7 @@ def _by_name(argument: str, weights: Mapping[Any, Any], names: Sequence[str]) ->
     """A parameter that is not named has weight 0."""
     if not weights:
         raise ValueError(f"{argument} names no parameter; they are {listing(names)}")
-    columns: list[Array] = [np.zeros(())] * len(names)
+    columns = [as_array(argument, 0.0)] * len(names)
     for name, weight in weights.items():
         try:
             at = position(str(name), names)

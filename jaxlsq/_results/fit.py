@@ -77,7 +77,7 @@ class Fit(Solution):
         target has that name too.
         """
         labels, several = self.about.labels, self.about.several_targets
-        if several and isinstance(index, str) and labels.keys is None:
+        if several and indexing.is_text(index) and labels.keys is None:
             labels = labels.replace(targets=self.target_names)
         try:
             return self.take(indexing.by_label(index, labels, self.status.ndim, several))

@@ -101,7 +101,7 @@ def table(fits: Fits, keep: str | Sequence[str] | None = None, *, digits: int = 
         >>> import jaxlsq
         >>> x, y = [1, 2, 3, 4], [2, 4, 5, 9]
         >>> table({"line": jaxlsq.fit(x, y), "HC1": jaxlsq.fit(x, y, cov="HC1")}, "x0").estimates
-        [['x0', '2.200*', '2.200*'], ['', '(0.4243)', '(0.3842)']]
+        [['x0', '2.200*', '2.200*'], ['', '(0.4243)', '(0.3589)']]
     """
     if not (isinstance(digits, numbers.Integral) and digits > 0):
         raise ValueError(f"digits must be a positive integer, got {digits!r}")
@@ -138,7 +138,7 @@ def _statistics(fit: Fit) -> dict[str, str]:
     """A fit's cells under the estimates. Those that do not apply to it are empty."""
 
     def share(value: float) -> str:
-        return "NaN" if math.isnan(value) else f"{value:.4f}"
+        return "NaN" if math.isnan(value) else f"{value:z.4f}"
 
     absorbed, r2 = fit.solved.absorbed, share(float(fit.r2))
     is_centred = fit.has_intercept if absorbed is None else bool(absorbed.has_constant)
