@@ -2,7 +2,9 @@
 
 from typing import Any
 
-from .._inputs.call import read_call
+import numpy as np
+
+from .._inputs.call import Call, read_call
 from .._inputs.conversion import ArrayInput
 from .._inputs.frames import check_indexes, column_names
 from .._inputs.labels import Labels
@@ -16,14 +18,21 @@ from .._inputs.nuisance import (
 from .._inputs.options import CovOption, MethodOption, MissingOption, check_method
 from .._inputs.side_conditions import SideOptions
 from .._kernels import trees
-from .._kernels.arrays import is_jax, is_tracer, join
+from .._kernels.arrays import is_jax, join, lift
+from .._models import counting
 from .._models.panel import PanelJob
+from .._models.partialling import Nuisance
 from .._results.fit import Fit
 from .._results.panel_fit import PanelFit
+from .._runners.compiling import has_tracers
 from .._statistics.labelled import Jackknifed
-from .._statistics.sandwich import HAC, HC, Kind
+from .._statistics.sandwich import HAC, HC
 from .execution import execute, rows_given
 from .finishing import finish
+
+# The dummies that HC2 and HC3 may make, and those of the jackknife, which keeps a matrix of them
+# for each cluster.
+MAX_DUMMIES = 500, 100
 
 
 def fit_iv(
@@ -122,11 +131,8 @@ def fit_panel(
     call = read_call("fit", X, y, sides=sides, beside_jax=beside_jax, **options)
     if instruments is not None and not endogenous:
         raise ValueError("endogenous must have at least one column")
-    if isinstance(call.cov, HC) and call.cov.variant > 1 and len(factors) > 1:
-        raise ValueError(
-            f"cov='{call.cov}' needs each row's leverage, which is known for one absorbed factor; "
-            "give the other factors as dummies among the controls, or use 'HC1' or Cluster"
-        )
+    if instruments is not None and isinstance(call.cov, Jackknifed):
+        raise ValueError("jackknife=True is not available with instruments")
     if counts is not None and isinstance(call.cov, HAC):
         raise ValueError("with counts, HAC needs time=, since repeated rows have no order")
     call, nuisance, levels = read_nuisance(
@@ -138,10 +144,8 @@ def fit_panel(
         target_weights=target_weights,
         drops=missing == "drop" or (missing is None and not call.layout.device),
     )
-    job = PanelJob(check_method(method, sides), call.cov, endogenous)
-    solved, removed, first, all_nested = execute(job, call, nuisance, follows_sharding=False)
-    if solved.absorbed is not None:
-        _check_jackknife(call.cov, first is not None, all_nested)
+    job = PanelJob(check_method(method, sides), call.cov, endogenous, _implicit(call, nuisance))
+    solved, removed, first = execute(job, call, nuisance, follows_sharding=False)
     about = finish(solved, call, labels)
     given_rows = None if counts is not None else rows_given(call.n, solved.status)
     if solved.absorbed is None:
@@ -153,12 +157,31 @@ def fit_panel(
     return PanelFit(solved, about, given_rows, removed, first)
 
 
-def _check_jackknife(cov: Kind, has_instruments: bool, all_nested: Any) -> None:
-    """Leaving out a cluster must leave what was removed from the other rows as it is."""
-    if not isinstance(cov, Jackknifed):
-        return
-    if has_instruments or is_tracer(all_nested) or not all_nested.all():
-        raise ValueError(
-            "jackknife=True takes absorbed factors only if the clusters nest them, and outside "
-            "jit; it takes no controls or instruments. Give other factors as columns of X."
+def _implicit(call: Call, nuisance: Nuisance) -> tuple[int, ...] | None:
+    """`PanelJob.implicit`."""
+    cov, clusters, counts = call.cov, call.data.clusters, nuisance.sizes
+    is_jackknife = isinstance(cov, Jackknifed)
+    if not nuisance.absorbs or not (is_jackknife or (isinstance(cov, HC) and cov.variant > 1)):
+        return None
+
+    def is_nested(j: int) -> bool:
+        if has_tracers((clusters, nuisance.codes[j])):
+            return False
+        codes = np.asarray(nuisance.codes[j])
+        ways = np.moveaxis(lift(np.asarray(clusters), codes.ndim + 1), -1, 0)
+        return all(
+            counting.is_nested((codes.clip(0), counts[j]), way, codes >= 0).all() for way in ways
         )
+
+    factors = range(len(counts))
+    implicit = tuple(
+        filter(is_nested, factors) if is_jackknife else sorted(factors, key=counts.__getitem__)[-1:]
+    )
+    if (dummies := sum(counts) - sum(counts[j] for j in implicit)) > MAX_DUMMIES[is_jackknife]:
+        which = "that the clusters do not nest" if is_jackknife else "beside the largest"
+        raise ValueError(
+            f"cov={str(cov)!r} needs a dummy for each level of the factors {which}, and takes "
+            f"up to {MAX_DUMMIES[is_jackknife]}; got {dummies} (traced labels count one for each "
+            "row). Use 'HC1', or Cluster without the jackknife."
+        )
+    return implicit

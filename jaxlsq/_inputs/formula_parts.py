@@ -55,7 +55,7 @@ def two_sides(formula: str) -> tuple[str, str]:
 
 
 def _outside(text: str) -> Iterator[tuple[int, str]]:
-    """Each letter, with its position, that lies in no quotes or brackets, or is an outer bracket."""
+    """With its position, each letter that is in no quotes or brackets, or is an outer bracket."""
     depth = 0
     for at, letter in enumerate(QUOTED.sub(lambda match: " " * len(match[0]), text)):
         depth -= letter in ")]}"

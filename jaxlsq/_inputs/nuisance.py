@@ -111,7 +111,7 @@ def read_nuisance(
 
 
 def _counts(given: ArrayInput, call: Call, drops: bool) -> Array:
-    """`[..., n]`. Traced ones cannot raise, so what is no count becomes −1, and fails its problem."""
+    """`[..., n]`. Traced ones cannot raise, so what is no count becomes −1, which is invalid."""
     counts = as_array("counts", given)
     if counts.shape[-1:] != (call.n,) or counts.dtype.kind == "c":
         raise ValueError(

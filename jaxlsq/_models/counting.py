@@ -21,7 +21,6 @@ type Coded = tuple[Array, int]
 class Count(NamedTuple):
     rank: Array  # [...]
     nested: Array  # [...]: the effects that the clusters account for
-    all_nested: Array  # [...]
     # For each factor after the first: the `components` of the first's levels, and of its own.
     sets: tuple[tuple[Array, Array], ...]
 
@@ -42,16 +41,14 @@ def count(
         lost = ((roots == own).sum(-1, dtype=np.int32) for _, roots in found)
         rank, sets = rank - functools.reduce(xp.maximum, lost), [*sets, found[0]]
 
-    nested, all_nested = 0 * rank, rank >= 0
+    nested = 0 * rank
     for factor, number in zip(factors, levels, strict=True):
-        is_nested = rank < 0
-        for way in clusters:
-            is_nested = is_nested | _is_nested(factor, way, counts)
-        nested, all_nested = nested + is_nested * (number - 1), all_nested & is_nested
-    return Count(rank, xp.maximum(xp.minimum(nested, rank - 1), 0), all_nested, tuple(sets))
+        ways = (is_nested(factor, way, counts) for way in clusters)
+        nested = nested + functools.reduce(xp.logical_or, ways, False) * (number - 1)
+    return Count(rank, xp.maximum(xp.minimum(nested, rank - 1), 0), tuple(sets))
 
 
-def _is_nested(factor: Coded, clusters: Array, counts: Array | None) -> Array:
+def is_nested(factor: Coded, clusters: Array, counts: Array | None) -> Array:
     """`[...]`: whether all the rows of each level lie in one cluster."""
     clusters = clusters.astype(np.int32)
     least = level_minima(clusters if counts is None else only(counts, clusters, NONE), *factor)

@@ -2,8 +2,8 @@
 
 With D those dummies, the effects α of a column v solve `DᵀWD α = DᵀW v`. The block of the largest
 factor is diagonal, so it is removed exactly, and conjugate gradients solve for the others. That is
-repeated from the true residual until its gradient is rounding, which proves the answer. On the host,
-an iteration that falls behind is restarted with a dense preconditioner.
+repeated from the true residual until its gradient is rounding, which proves the answer. On the
+host, an iteration that falls behind is restarted with a dense preconditioner.
 """
 
 import dataclasses
@@ -37,7 +37,7 @@ GRACE_STEPS = 2
 @trees.register
 @dataclasses.dataclass(frozen=True)
 class Levels:
-    """Factors, the largest first. Effects are `[..., c, levels]`, with those of all side by side."""
+    """Factors, the largest first. Effects are `[..., c, levels]`, those of all side by side."""
 
     codes: tuple[Array, ...]  # [..., 1, n]
     w: Array | None  # [..., 1, n]: finite
@@ -87,7 +87,7 @@ class Solver:
         self._root: list[np.ndarray | None] = []
 
     def effects(self, v: Array, size: Array) -> tuple[Array, Array]:
-        """Those of the columns `v` `[..., c, n]` of this `size`, and `[..., c]` if they converged."""
+        """Those of columns `v` `[..., c, n]` of this `size`, and `[..., c]` if they converged."""
         if not is_jax(v):
             return self._refined(self._gradient(self.levels, v), size)
         fixed = Solver(constant(self.levels))

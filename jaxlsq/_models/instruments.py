@@ -1,9 +1,9 @@
 """Two-stage least squares, as one more ordinary regression.
 
-The first stage splits the endogenous columns into `D = D̂ + V`, where V is orthogonal to X and to the
-instruments. The estimate β is that of y on `[X D̂]`, but the errors are `u = y − [X D] β`. Regressing
-`y − V β_D` on `[X D̂]` gives the same β, and has u for its residual. So every covariance of that
-regression is the right one as it stands.
+The first stage splits the endogenous columns into `D = D̂ + V`, where V is orthogonal to X and the
+instruments. The estimate β is that of y on `[X D̂]`, but the errors are `u = y − [X D] β`.
+Regressing `y − V β_D` on `[X D̂]` gives the same β, and has u for its residual. So every covariance
+of that regression is the right one as it stands.
 """
 
 from collections.abc import Callable

@@ -21,10 +21,12 @@ from .._stages.rows import Drop
 from .._stages.solved import Absorbed, Solved, status_where
 from .._stages.spec import Keep
 from .._statistics import inference, prediction
+from .._statistics.labelled import Jackknifed
 from .._statistics.sandwich import HC, Kind, spread_of, with_sandwich
 from .._statistics.wald import FStatistic
 from .._statistics.whitening import less_means, whiten
 from .._status import Status
+from .deletions import Explicit
 from .effects import Solver
 from .instruments import second_stage
 from .partialling import Basis, Nuisance, length, mean
@@ -35,7 +37,6 @@ class Panel(NamedTuple):
     solved: Solved
     removed: Removed
     first: FStatistic | None  # [..., d]
-    all_nested: Array  # [...]: whether the clusters nest every absorbed term
 
 
 @dataclasses.dataclass(frozen=True)
@@ -43,6 +44,8 @@ class PanelJob:
     solver: Method
     cov: Kind
     endogenous: tuple[int, ...] = ()  # positions among the columns of X
+    # If the covariance leaves rows out: the factors that need no dummies for that.
+    implicit: tuple[int, ...] | None = None
 
     def __call__(self, run: Runner, nuisance: Nuisance) -> Panel:
         source: Dense = run.source
@@ -76,7 +79,10 @@ class PanelJob:
         self, solver: Solver | None, run: Runner, nuisance: Nuisance, basis: Basis | None
     ) -> Panel:
         left = Remainder.of(run, nuisance, basis, solver, self.cov)
-        tile, first = _Tile(run, self, nuisance, left), None
+        explicit = None
+        if self.implicit is not None:
+            explicit = Explicit.of(run, nuisance, basis, left.weights, self.implicit)
+        tile, first = _Tile(run, self, nuisance, left, explicit), None
         reduced = tile.reduced()
         if left.instruments is not None:
             stages = tile.solve, tile.with_covariance
@@ -89,7 +95,7 @@ class PanelJob:
             )
             solved = solved._replace(factor=solved.factor._replace(log_weights=unknown))
             first = trees.map(lambda a: only(~solved.failed[..., None], a), first)
-        return Panel(solved, left.removed(solved, basis), first, left.all_nested)
+        return Panel(solved, left.removed(solved, basis), first)
 
 
 def _shared_solver(source: Dense, nuisance: Nuisance) -> Solver | None:
@@ -109,6 +115,7 @@ class _Tile(NamedTuple):
     job: PanelJob
     nuisance: Nuisance
     left: Remainder
+    explicit: Explicit | None
 
     def reduced(self) -> Dense:
         (rows, spec), left = (self.run.source.rows, self.run.source.spec), self.left
@@ -148,9 +155,14 @@ class _Tile(NamedTuple):
     def with_covariance(self, source: Dense, solved: Solved) -> Solved:
         """White's sums each row's own score, so there counts and absorbed leverage change r."""
         cov, counts, run = self.job.cov, self.nuisance.counts, self.run
-        is_plain = counts is None and self.left.leverage is None
-        if is_plain or not isinstance(cov, HC) or solved.factor.root is None:
+        explicit, is_white = self.explicit, isinstance(cov, HC)
+        if solved.factor.root is None or (
+            explicit is None and not (is_white and counts is not None)
+        ):
             return with_sandwich(run.over(source), solved, cov)
+        if explicit is not None and isinstance(cov, Jackknifed):
+            return solved._replace(spread=explicit.spread(run, source, solved, cov))
+        assert isinstance(cov, HC)
         rows, X = source.rows, source.rows.X[..., None, :, :]
         r = finite(prediction.residuals(solved, X, rows.Y.mT))
         each = 1 if counts is None else only(counts > 0, counts, 1)[..., None, :]
@@ -164,8 +176,8 @@ class _Tile(NamedTuple):
 
     def _inflated(self, solved: Solved, X: Array, r: Array, w: Array | int, variant: int) -> Array:
         """The residuals of HC2 or HC3, for rows of these weights."""
-        z, absorbed = whiten(solved, less_means(solved, X)), self.left.leverage
-        free = 1 - w * (dot(z, z) + (0 if absorbed is None else absorbed))
+        z = whiten(solved, less_means(solved, X))
+        free = 1 - w * (dot(z, z) + (0 if self.explicit is None else self.explicit.leverage()))
         has_room = free > np.finfo(r.dtype).eps ** 0.5
         # A row that is fitted exactly gets the pooled variance, as it does among explicit columns.
         pooled = finite(inference.sigma(solved))[..., None] / only(w > 0, w, 1) ** 0.5

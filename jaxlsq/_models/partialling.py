@@ -1,7 +1,7 @@
 """Take fixed effects and controls out of the columns of a regression.
 
-By the theorem of Frisch, Waugh and Lovell, what is left of y, regressed on what is left of X, has the
-coefficients and the residuals of the whole regression.
+By the theorem of Frisch, Waugh and Lovell, what is left of y, regressed on what is left of X, has
+the coefficients and the residuals of the whole regression.
 
 Removing them leaves rounding in proportion to what a column was. A column that is no more than that
 becomes zero, and for the others the rank cutoff is raised to match.
@@ -9,13 +9,12 @@ becomes zero, and for the others the rank cutoff is raised to match.
 
 import dataclasses
 from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 
 from .._kernels import sizes, trees
 from .._kernels.arrays import Array, constant, finite, is_jax, join, namespace, nonzero, only
-from .._kernels.levels import at_rows
 from .._kernels.products import dot, matmul, norm
 from .._kernels.trees import static
 from .._methods.solve import METHODS, solve
@@ -23,10 +22,9 @@ from .._runners.runner import Runner
 from .._runners.threads import in_threads
 from .._sources.dense import Dense
 from .._stages.rows import Rows, may_hold_nan
-from .._stages.solved import Solved
 from .._stages.spec import Keep, Spec
 from .._statistics.whitening import less_means, whiten
-from .effects import Levels, Solver
+from .effects import Solver
 
 # By the bytes of the dtype: what may be left of a column that is explained, in tolerances of the
 # effects, and as a share of what the controls were given.
@@ -140,7 +138,7 @@ class Columns(NamedTuple):
         return cls(values, is_valid, INPUT_NOISE * np.finfo(dtype).eps * size, is_valid | True)
 
     def without_rounding(self, w: Array | None) -> tuple[Array, Array]:
-        """The columns `[..., n, c]`, zero if they are only rounding; and the cutoff that suits them."""
+        """The columns `[..., n, c]`, zero if they are only rounding; and a cutoff to suit."""
         size = length(constant(self.values), constant(w))
         is_left = size > self.noise
         values = only(is_left[..., None], self.values, 0)
@@ -199,21 +197,10 @@ def _by_column(function: Callable[[Columns], Columns], blocks: Sequence[Columns]
     return [trees.map(lambda *arrays: np.concatenate(arrays, axis), *own) for own in parts]
 
 
-class Controlled(NamedTuple):
-    blocks: list[Columns]
-    rank: Array  # [...]
-    solved: Solved  # of the last block
-
-
 def less_controls(
-    run: Runner,
-    blocks: Sequence[Columns],
-    Q: Array,
-    cutoff: Array | None,
-    w: Array | None,
-    keep: Keep,
-) -> Controlled:
-    """Regress each block on the finite columns Q `[..., n, r]`, with the weights `[..., 1, n]`."""
+    run: Runner, blocks: Sequence[Columns], Q: Array, cutoff: Array | None, w: Array | None
+) -> tuple[list[Columns], Array]:
+    """Regress each block on the finite columns Q `[..., n, r]`, and give their rank `[...]` too."""
     xp, dtype, axes = namespace(Q), Q.dtype, Q.ndim - 2
     share = CONTROLS_NOISE[dtype.itemsize]
     # A penalty on a column of zeros changes nothing, and spares every problem the third rung.
@@ -221,31 +208,17 @@ def less_controls(
     cutoff = xp.zeros((1,) * axes, dtype) if cutoff is None else cutoff
     spec = Spec(xp.zeros(cutoff.shape, np.int32), xp.maximum(cutoff, share), is_blank.astype(dtype))
     found = []
-    for i, block in enumerate(blocks, 1):
+    for block in blocks:
         rows = Rows(Q, block.values.mT, None if w is None else w[..., 0, :], dtype)
-        own = spec.replace(keep=keep if i == len(blocks) else Keep.COEF)
-        solved = solve(run.over(Dense(rows, own)), METHODS["auto"])
+        solved = solve(run.over(Dense(rows, spec)), METHODS["auto"])
         coef = finite(solved.coef)
         # The columns of Q are about orthonormal, so the coefficients measure what is taken away.
         noise = block.noise + share * norm(constant(coef)) * _column_length(Q, w)
         values = block.values - matmul(coef, Q.mT)
         found.append(block._replace(values=values, noise=noise, coef=coef))
-    rank = solved.factor.rank[..., 0] - is_blank.sum(-1, dtype=np.int32)
-    return Controlled(found, rank, solved)
+    return found, solved.factor.rank[..., 0] - is_blank.sum(-1, dtype=np.int32)
 
 
 def _column_length(Q: Array, w: Array | None) -> Array | float:
     """`[..., 1]`: about that of a weighted column of Q."""
     return 1.0 if w is None else namespace(w).sqrt(constant(w).mean(-1))
-
-
-def leverage(solver: Solver | None, controlled: Controlled | None, Q: Array | None) -> Any:
-    """`[..., 1, n]`: each row's leverage on the effects of one factor and on Q, over its weight."""
-    total: Array | float = 0.0
-    if solver is not None:
-        levels: Levels = solver.levels
-        total = at_rows(1 / nonzero(levels.weight), levels.codes[0])
-    if controlled is not None and Q is not None:
-        z = whiten(controlled.solved, Q[..., None, :, :])
-        total = total + dot(z, z)
-    return total

@@ -1,4 +1,4 @@
-"""What effects and controls leave of the rows of a tile, and what they come to once it is fitted."""
+"""What effects and controls leave of a tile's rows, and what they come to once it is fitted."""
 
 import functools
 from typing import NamedTuple
@@ -10,9 +10,8 @@ from .._kernels.products import matmul
 from .._runners.runner import Runner
 from .._sources.dense import Dense
 from .._stages.solved import Solved, status_where
-from .._stages.spec import Keep
 from .._statistics.labelled import Clustered
-from .._statistics.sandwich import HC, Kind
+from .._statistics.sandwich import Kind
 from .._status import Status
 from . import counting, partialling
 from .effects import Levels, Solver
@@ -54,11 +53,9 @@ class Remainder(NamedTuple):
     weights: Array | None
     cutoff: Array  # [...]
     status: Array  # [..., k]
-    rank: Array  # [..., 1], like the three below
+    rank: Array  # [..., 1], like the two below
     nested: Array
-    all_nested: Array
     has_constant: Array
-    leverage: Array | None  # [..., 1, n]: over the weight; None unless the covariance needs it
     blocks: list[Columns]  # X, then any instruments, then Y
     controls: Columns | None  # what the effects leave of their basis
     present: list[Array]  # [..., 1, levels] for each factor
@@ -75,7 +72,7 @@ class Remainder(NamedTuple):
         given = [a for a in (rows.X, nuisance.instruments, rows.Y) if a is not None]
         blocks = [Columns.of(a, w, rows.dtype) for a in given]
         controls = None if basis is None else Columns.of(basis.Q, w, rows.dtype)
-        count, present, places = counting.Count(0 * one, 0 * one, one > 0, ()), [], []
+        count, present, places = counting.Count(0 * one, 0 * one, ()), [], []
 
         if nuisance.codes:
             solver = solver or solver_for(nuisance, weights, rows.dtype)
@@ -87,15 +84,13 @@ class Remainder(NamedTuple):
         is_sure = [b.has_converged.all(-1, keepdims=True) for b in (*blocks[:-1], controls) if b]
         is_sure = functools.reduce(xp.logical_and, is_sure, blocks[-1].has_converged)
 
-        Q, controlled, rank = None, None, count.rank
-        needs_leverage = isinstance(cov, HC) and cov.variant > 1
+        rank = count.rank
         if controls is not None:
             Q, cutoff = (
                 controls.without_rounding(w) if nuisance.codes else (controls.values.mT, None)
             )
-            keep = Keep.COVARIANCE if needs_leverage else Keep.COEF
-            controlled = partialling.less_controls(run, blocks, Q, cutoff, w, keep)
-            blocks, rank = controlled.blocks, rank + controlled.rank[..., None]
+            blocks, more = partialling.less_controls(run, blocks, Q, cutoff, w)
+            rank = rank + more[..., None]
         absorbs = nuisance.absorbs
         cleaned = [b.without_rounding(w) if absorbs else (b.values.mT, spec.cutoff) for b in blocks]
         (X, *instruments, _), cutoffs = zip(*cleaned, strict=True)
@@ -111,11 +106,7 @@ class Remainder(NamedTuple):
             status=status_where((~is_sure, Status.NOT_CONVERGED), (~is_valid, Status.INVALID_DATA)),
             rank=rank,
             nested=count.nested,
-            all_nested=count.all_nested & (controls is None),
             has_constant=one * (spec.intercept or bool(nuisance.codes)) > 0,
-            leverage=partialling.leverage(solver, controlled, Q)
-            if needs_leverage and absorbs
-            else None,
             blocks=blocks,
             controls=controls,
             present=present,
@@ -146,7 +137,7 @@ class Remainder(NamedTuple):
 def _counted(
     levels: Levels, nuisance: Nuisance, source: Dense, cov: Kind
 ) -> tuple[counting.Count, list[Array], list[slice]]:
-    """With the factors in the user's order: their count, their levels that have rows, their places."""
+    """For the factors in the user's order: the count, the levels with rows, and their places."""
     position, edges = np.argsort(_order(nuisance)), np.cumsum([0, *levels.counts]).tolist()
     places = [slice(edges[i], edges[i + 1]) for i in position]
     factors = [(levels.codes[i], levels.counts[i]) for i in position]

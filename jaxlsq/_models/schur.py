@@ -1,8 +1,8 @@
 """A dense preconditioner for the effects of a weakly connected panel, on the host.
 
-With the first factor removed, the others have the Gram matrix `S = D₂ᵀWD₂ − Cᵀ diag(1/W₁) C`, where C
-holds the weight that each level of the first shares with each of theirs. C is sparse, so the product
-is summed over the pairs of cells in each of its rows.
+With the first factor removed, the others have the Gram matrix `S = D₂ᵀWD₂ − Cᵀ diag(1/W₁) C`, where
+C holds the weight that each level of the first shares with each of theirs. C is sparse, so the
+product is summed over the pairs of cells in each of its rows.
 """
 
 import itertools
@@ -20,7 +20,7 @@ DAMPING = 1e-10
 def inverse_root(
     codes: Sequence[np.ndarray], counts: Sequence[int], w: np.ndarray | None
 ) -> np.ndarray | None:
-    """W with `W Wᵀ ≈ S⁻¹`, for the `codes` `[n]` of factors with so many levels; None if too dear."""
+    """W with `W Wᵀ ≈ S⁻¹`, for `codes` `[n]` of factors with so many levels; None if too dear."""
     first, size = codes[0], sum(counts[1:])
     others = [
         own + start for own, start in zip(codes[1:], np.cumsum([0, *counts[1:-1]]), strict=True)

@@ -65,7 +65,7 @@ class PanelFit(Fit):
 
     @property
     def first_stage(self) -> FTest:
-        """For each endogenous column, on a last axis: the test that the instruments do not move it."""
+        """For each endogenous column, on a last axis: the test that no instrument moves it."""
         if self.first is None:
             raise ValueError("this fit has no instruments; use fit_iv, or [d ~ z] in a formula")
         names = tuple(self.feature_names[j] for j in self.about.endogenous)

@@ -225,7 +225,7 @@ def with_sandwich(run: Runner, solved: Solved, kind: Kind) -> Solved:
 
 
 def spread_of(run: Runner, solved: Solved, kind: Sandwich, *, is_balanced: bool = True) -> Spread:
-    """`is_balanced` says that the residuals are the fit's own, which an intercept makes sum to 0."""
+    """`is_balanced` if the residuals are the fit's own, which sum to 0 beside an intercept."""
     q = finite_root(solved).shape[-1] + solved.has_intercept
     work = WORK._replace(columns=kind.width(q)) if isinstance(kind, Jackknifed) else WORK
     squares, df = _for_targets(run, solved, _meat, work, kind=kind, is_balanced=is_balanced)

@@ -53,10 +53,6 @@ COVARIANCES = {
 @pytest.mark.parametrize("model", MODELS)
 def test_the_statistics_are_those_of_explicit_columns(model, cov):
     (options, columns), (ours, theirs) = MODELS[model], COVARIANCES[cov]
-    if (model, cov) == ("three factors", "HC3"):
-        with pytest.raises(ValueError, match="one absorbed factor"):
-            jaxlsq.fit(X, Y, cov=ours, **options)
-        return
     f = jaxlsq.fit(X, Y, weights=W, cov=ours, **options)
     full = WLS(Y, np.column_stack([X, columns]), W).fit(use_t=True, **theirs)
     within = 1 - full.ssr / WLS(Y, columns, W).fit().ssr
@@ -70,6 +66,20 @@ def test_the_statistics_are_those_of_explicit_columns(model, cov):
     assert_allclose(f.fvalue, full.f_test(np.eye(2, len(full.params))).fvalue, 1e-9)
     new = {name: value for name, value in options.items() if name != "intercept"}
     assert_allclose(f.residuals(X, Y, **new), full.resid, atol=1e-10)
+
+
+@pytest.mark.parametrize("model", ["one factor", "three factors", "controls", "both"])
+@pytest.mark.parametrize("clusters", [FIRM // 2, np.arange(N) % 7], ids=["nesting", "crossing"])
+def test_the_jackknife_fits_the_absorbed_terms_again(clusters, model):
+    options, columns = MODELS[model]
+    design = np.sqrt(W)[:, None] * np.column_stack([X, columns, Y])
+
+    def slopes(rows):
+        return np.linalg.lstsq(design[rows, :-1], design[rows, -1])[0][:2]
+
+    shifts = np.array([slopes(clusters != g) for g in np.unique(clusters)]) - slopes(slice(None))
+    f = jaxlsq.fit(X, Y, weights=W, cov=jaxlsq.Cluster(clusters, jackknife=True), **options)
+    assert_allclose(f.covariance, shifts.T @ shifts * (1 - 1 / len(shifts)), 1e-9)
 
 
 @pytest.mark.parametrize("tile_bytes", [2**22, 100])
@@ -190,6 +200,12 @@ def test_a_stored_fit_keeps_its_effects(tmp_path):
         (lambda: jaxlsq.fit(X, Y, absorb="firm"), "Only ols"),
         (lambda: jaxlsq.fit(X, Y, absorb=FIRM[1:]), "a label for each of 120 rows"),
         (lambda: jaxlsq.fit(X, Y, controls=C[1:]), "controls must have shape"),
+        (
+            lambda: jaxlsq.fit(
+                X, Y, absorb=np.arange(N) % 110, cov=jaxlsq.Cluster(YEAR, jackknife=True)
+            ),
+            "up to 100; got 110",
+        ),
         (lambda: jaxlsq.fit(X, Y, absorb=FIRM).predict(X), "new rows' labels"),
         (lambda: jaxlsq.fit(X, Y, controls=C).predict(X), "has 3 controls"),
         (lambda: jaxlsq.fit(X, Y, absorb=FIRM).predict_interval(X), "not kept"),

@@ -1,0 +1,92 @@
+"""What HC2, HC3 and the jackknife need of the absorbed terms, since they leave rows out.
+
+A row's leverage on one factor is its share of its level's weight. A factor that the clusters nest
+loses whole levels with each cluster, which changes nothing for the others. Only such factors stay
+*implicit*. The rest become dummies, and with the controls they make orthonormal columns.
+"""
+
+from typing import NamedTuple
+
+import numpy as np
+
+from .._kernels.arrays import Array, finite, join, lift, namespace, nonzero, pad
+from .._kernels.levels import at_rows
+from .._kernels.products import dot, identity_like, matmul
+from .._methods.solve import METHODS, solve
+from .._runners.runner import Runner
+from .._sources.dense import Dense
+from .._stages.rows import Rows
+from .._stages.solved import Solved, Spread
+from .._stages.spec import Keep, Spec
+from .._statistics.sandwich import Sandwich, spread_of
+from .partialling import CONTROLS_NOISE, Basis, Columns, Nuisance, less_effects
+from .remainder import solver_for, usable
+
+
+class Explicit(NamedTuple):
+    columns: Array | None  # [..., n, m]: orthogonal to the implicit factors
+    shares: Array | float  # [..., 1, n]: the leverage on the largest of those, over the weight
+
+    @classmethod
+    def of(
+        cls,
+        run: Runner,
+        nuisance: Nuisance,
+        basis: Basis | None,
+        weights: Array | None,
+        implicit: tuple[int, ...],
+    ) -> Explicit:
+        """`implicit` are positions among the factors."""
+        dtype, xp, w = run.source.rows.dtype, namespace(run.source.rows.X), usable(weights)
+        parts = [] if basis is None else [finite(basis.Q)]
+        for j, (codes, size) in enumerate(zip(nuisance.codes, nuisance.sizes, strict=True)):
+            if j not in implicit:
+                parts.append(
+                    (codes[..., None] == lift(xp.arange(size), codes.ndim + 1)).astype(dtype)
+                )
+        N, shares = join(parts, core=2) if parts else None, 0.0
+        cutoff = xp.full((1,) * len(run.source.batch), CONTROLS_NOISE[dtype.itemsize], dtype)
+        if implicit:
+            codes, sizes = (
+                tuple(own[j] for j in implicit) for own in (nuisance.codes, nuisance.sizes)
+            )
+            solver = solver_for(nuisance.replace(codes=codes, sizes=sizes), weights, dtype)
+            shares = at_rows(1 / nonzero(solver.levels.weight), solver.levels.codes[0])
+        if N is None:
+            return cls(None, shares)
+        if implicit:
+            N, cutoff = less_effects([Columns.of(N, w, dtype)], solver)[0].without_rounding(w)
+        rows = Rows(N, xp.ones_like(N[..., :1]), None if w is None else w[..., 0, :], dtype)
+        spec = Spec(xp.zeros(cutoff.shape, np.int32), cutoff, keep=Keep.COVARIANCE)
+        root = solve(run.over(Dense(rows, spec)), METHODS["qr"]).factor.root
+        assert root is not None
+        return cls(matmul(N, finite(root[..., 0, :, :])), shares)
+
+    def leverage(self) -> Array | float:
+        """`[..., 1, n]`: over the weight, if at most one factor is implicit."""
+        if self.columns is None:
+            return self.shares
+        return self.shares + dot(self.columns, self.columns)[..., None, :]
+
+    def spread(self, run: Runner, source: Dense, solved: Solved, kind: Sandwich) -> Spread:
+        """That of `solved`, from the fit that has these columns too, with coefficients of 0."""
+        if self.columns is None:
+            return spread_of(run.over(source), solved, kind)
+        factor, m = solved.factor, self.columns.shape[-1]
+        assert factor.root is not None
+        (p, q), xp = factor.root.shape[-2:], namespace(self.columns)
+        unit = identity_like(xp.zeros((*[1] * solved.status.ndim, m, m), solved.coef.dtype))
+        root = join([pad(factor.root, -1, after=m), pad(unit, -1, before=q)], -2, core=2)
+        ridge = solved.ridge
+        wider = solved._replace(
+            coef=pad(solved.coef, -1, after=m),
+            factor=factor._replace(root=root, identified=None),
+            ridge=None
+            if ridge is None
+            else pad(xp.broadcast_to(ridge, (*ridge.shape[:-1], p)), -1, after=m),
+            face=solved.face and solved.face._replace(signs=pad(solved.face.signs, -1, after=m)),
+        )
+        rows = source.rows.replace(X=join([source.rows.X, self.columns], core=2))
+        found = spread_of(run.over(source.replace(rows=rows)), wider, kind)
+        assert found.meat is not None and found.variances is not None
+        return found._replace(meat=found.meat[..., :q, :q], variances=found.variances[..., :p])
