@@ -62,8 +62,8 @@ def cluster_codes(
         ways = list(np.broadcast_arrays(*ways))
         ways.append(_within_problems(number_pairs(*ways)[2], is_timed))
     # Powers of two let other numbers of groups reuse compiled code.
-    codes = ways[0][..., None] if len(ways) == 1 else np.stack(ways, -1)
-    return codes, tuple(power_of_two(int(way.max(initial=0)) + 1) for way in ways)
+    stacked = ways[0][..., None] if len(ways) == 1 else np.stack(ways, -1)
+    return stacked, tuple(power_of_two(int(way.max(initial=0)) + 1) for way in ways)
 
 
 def _check_shape(name: str, labels: Any, n: int, batch: tuple[int, ...], advice: str) -> None:

@@ -289,21 +289,24 @@ def _meat(source: Dense, solved: Solved, *, kind: Sandwich) -> tuple[Array, Arra
         return if_any(high > 0, lean, lambda: meat), None
     if isinstance(kind, HAC):
         return kind.meat(_whitened(rows, fitted, rest)), None
-    q, codes = fitted.overall.directions.shape[-1], max(rows.cluster_bounds[w] for w in kind.summed)
-    height = sizes.CPU.repair_bytes // (
-        math.prod(source.batch) * kind.width(q) * rows.dtype.itemsize or 1
-    )
-    height = block or max(height, sizes.PRODUCT_ROWS)
+    height = _cached_rows(source, fitted, kind) if block is None else max(block, 1)
+    codes = max(rows.cluster_bounds[way] for way in kind.summed)
     share = max(math.ceil(source.rows_in_all / sizes.MAX_THREADS), ROWS_PER_CODE * codes, height)
     by_code = functools.partial(_sums_by_code, kind=kind, height=height)
     sums = source.merged(by_code, add_up, fitted, rest, block=share)
     return kind.meat([way.mT for way in sums], fitted.overall, rows, solved)
 
 
+def _cached_rows(source: Dense, fitted: _Fitted, kind: Labelled) -> int:
+    """How many rows NumPy can whiten and sum before they leave the cache."""
+    numbers = max(math.prod(source.batch), 1) * kind.width(fitted.overall.directions.shape[-1])
+    return max(sizes.CPU.repair_bytes // (numbers * source.rows.dtype.itemsize), sizes.PRODUCT_ROWS)
+
+
 def _sums_by_code(
     rows: Rows, fitted: _Fitted, rest: Array | None, *, kind: Labelled, height: int
 ) -> list[Array]:
-    """`[..., c, bound]` for each way. Only `height` rows are whitened at once, to stay in cache."""
+    """`[..., c, bound]` for each way. Only `height` rows are whitened at once."""
     sums = {way: SumsByCode(rows.cluster_bounds[way]) for way in kind.summed}
     before = (slice(None),) * (rows.X.ndim - 2)
     for start in range(0, max(rows.X.shape[-2], 1), height):
