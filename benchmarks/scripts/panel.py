@@ -5,6 +5,8 @@ import numpy as np
 WORKERS, FIRMS, YEARS = 100_000, 2000, 10
 # In the weakly connected panel so many workers move each year, and only so far.
 MOVING, REACH = 0.03, 3
+# pyfixest stops its iteration early, which leaves under this much in its answer.
+TOLERANCE = 1e-6
 FORMULA = "y ~ a + b + c | worker + firm"
 
 

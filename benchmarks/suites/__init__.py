@@ -17,6 +17,7 @@ _NAMES = [
     "small",
     "models",
     "sides",
+    "panels",
     "inference",
     "tables",
 ]

@@ -15,6 +15,7 @@ from typing import NamedTuple
 import numpy as np
 
 from benchmarks.harness import ROUNDS, Bench, Entry, Race, Role, worst_error
+from benchmarks.scripts import panel
 
 OURS = "jaxlsq"
 # statsmodels' RLM stops on the change in its loss, which leaves about this much in its answer.
@@ -38,6 +39,7 @@ class Script(NamedTuple):
     needs: tuple[str, ...] = ()
     suffix: str = ""
     tolerance: float = 1e-8
+    target: float = 1
 
 
 STATSMODELS, SKLEARN = ("statsmodels",), ("sklearn",)
@@ -58,6 +60,14 @@ OTHERS = [
     ),
     Script("non-negative 100000x50x6", "unmixing", "SciPy nnls loop", ("scipy",)),
     Script("lasso 5000x100x10", "lasso", "scikit-learn loop", SKLEARN),
+    Script(
+        "two effects 1000000",
+        "panel",
+        "pyfixest",
+        ("pyfixest",),
+        tolerance=panel.TOLERANCE,
+        target=2,
+    ),
     Script("fit_stream 20x200000x16", "stream", "NumPy QR loop"),
     *(
         Script(f"estimator {name} 20000x50", "estimators", "scikit-learn", SKLEARN, suffix)
@@ -79,7 +89,7 @@ FIRST_CALLS = {
 def run(bench: Bench) -> None:
     def speedup(script: Script) -> float:
         race = _race(bench, f"script: {script.case}", script)
-        bench.figure(f"Speed-up ({race.name})", race.speedup(OURS), at_least=1)
+        bench.figure(f"Speed-up ({race.name})", race.speedup(OURS), at_least=script.target)
         return race.speedup(OURS)
 
     if "float64" not in bench.settings.dtypes:

@@ -116,6 +116,7 @@ def _of_one(solved: Solved, about: About, notes: list[str], level: float) -> Rep
         options = ["weights", "missing", "min_obs"]
         options += [] if _is_robust(solved) else ["ridge", "method", "rcond"]
         options += [] if solved.face is None else ["lasso", "bounds"]
+        options += [] if solved.absorbed is None else ["absorb"]
         cures = advice(solved.has_intercept, solved.trace, options)
         notes.insert(0, f"The status is {status.name}: {cures[status]}.")
     title = f"{_heading(solved, about)}, {_count(solved.factor.nobs, 'row')}"

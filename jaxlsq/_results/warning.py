@@ -31,8 +31,11 @@ def advice(intercept: bool, trace: Trace | None, options: Collection[str]) -> di
         return text if option in options else ""
 
     unconverged = "raise max_steps or tol" + given("method", ", or use method='auto'")
-    if trace is None and "bounds" in options:
-        unconverged = "rounding kept the search for the optimum from ending; rescale the columns"
+    if trace is None and not {"bounds", "absorb"}.isdisjoint(options):
+        unconverged = (
+            "the fixed effects are too weakly connected, or rounding kept the search under side "
+            "conditions from ending; use float64 NumPy arrays, and rescale the columns"
+        )
     if trace is not None and trace.diverged.any():
         unconverged = "the loss grew because the step is too large; reduce step"
     ones = given("intercept", " (if X has a column of ones, pass intercept=False)") * intercept
