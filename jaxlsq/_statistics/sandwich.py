@@ -50,7 +50,7 @@ FLOOR_SHARE = 1e-4
 # By the bytes of the dtype, the error allowed for in fitted values, in eps.
 FLOOR_ERROR = {8: 2**13, 4: 2**7}
 # A thread takes at least so many rows for each code, to repay the sums that it has to hold.
-ROWS_PER_CODE = 4
+ROWS_PER_CODE = 8
 
 
 @dataclasses.dataclass(frozen=True)
@@ -300,7 +300,8 @@ def _meat(source: Dense, solved: Solved, *, kind: Sandwich) -> tuple[Array, Arra
 def _cached_rows(source: Dense, fitted: _Fitted, kind: Labelled) -> int:
     """How many rows NumPy can whiten and sum before they leave the cache."""
     numbers = max(math.prod(source.batch), 1) * kind.width(fitted.overall.directions.shape[-1])
-    return max(sizes.CPU.repair_bytes // (numbers * source.rows.dtype.itemsize), sizes.PRODUCT_ROWS)
+    room = sizes.CPU.tile_bytes // 2  # The rows are held twice: whitened, and as what is summed.
+    return max(room // (numbers * source.rows.dtype.itemsize), sizes.PRODUCT_ROWS)
 
 
 def _sums_by_code(
