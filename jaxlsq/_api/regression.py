@@ -57,8 +57,9 @@ def fit(
         bounds: `(lower, upper)` for `coef`. Each is None, or given as `lasso` is.
         constraints: `(A, b)` for `A·coef = b`, with A `[p]` or `[..., m, p]` and b a scalar or
             `[..., m]`; or equations among the features' names, such as `"x0 + x1 = 1"`.
-        cov: The covariance behind standard errors and tests: `"classical"`, `"HC0"` to `"HC3"`,
-            `Cluster(groups)`, `HAC(lags)`, or None to keep nothing that only they need.
+        cov: The covariance behind standard errors and tests: `"classical"`, `"known"`, `"HC0"`
+            to `"HC3"`, `Cluster(groups)`, `HAC(lags)`, or None to keep nothing
+            that only they need.
         missing: `"drop"` leaves out a row with a NaN, for that problem and target alone; `"flag"`
             fails the problem. By default `"flag"` for JAX arrays and `"drop"` for anything else.
         min_obs: A problem with fewer rows that count is NaN, with status `TOO_FEW_ROWS`.

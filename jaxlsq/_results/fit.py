@@ -185,7 +185,10 @@ class Fit(Solution):
 
     @property
     def sigma(self) -> NumpyOrJax:
-        """The residual standard deviation, `√(rss / df_resid)`: that of a row of weight 1."""
+        """The residual standard deviation, `√(rss / df_resid)`: that of a row of weight 1.
+
+        Under `cov="known"` it is 1.
+        """
         return evaluate(inference.sigma, self.solved)
 
     @property
