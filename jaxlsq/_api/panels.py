@@ -18,7 +18,7 @@ from .._inputs.nuisance import (
 from .._inputs.options import CovOption, MethodOption, MissingOption, check_method
 from .._inputs.side_conditions import SideOptions
 from .._kernels import trees
-from .._kernels.arrays import is_jax, join, lift
+from .._kernels.arrays import is_jax, join
 from .._models import counting
 from .._models.panel import PanelJob
 from .._models.partialling import Nuisance
@@ -167,8 +167,8 @@ def _implicit(call: Call, nuisance: Nuisance) -> tuple[int, ...] | None:
     def is_nested(j: int) -> bool:
         if has_tracers((clusters, nuisance.codes[j])):
             return False
-        codes = np.asarray(nuisance.codes[j])
-        ways = np.moveaxis(lift(np.asarray(clusters), codes.ndim + 1), -1, 0)
+        codes, labels = trees.map(np.asarray, (nuisance.codes[j], clusters))
+        ways = np.moveaxis(np.array(labels, ndmin=codes.ndim + 1, copy=None), -1, 0)
         return all(
             counting.is_nested((codes.clip(0), counts[j]), way, codes >= 0).all() for way in ways
         )

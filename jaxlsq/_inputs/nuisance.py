@@ -104,8 +104,8 @@ def read_nuisance(
         sizes=tuple(max(count, 1) for _, count, _ in coded.values()),
         drops=drops,
     )
-    # The rows' batch is that of their arrays, and this one is data that no problem reads otherwise.
-    min_obs = np.full(batch, call.min_obs, np.int32) if batch != layout.batch else call.min_obs
+    # A source's batch is that of its arrays, so one of them has to show the new axes.
+    min_obs: Any = np.full(batch, call.min_obs, np.int32) if batch != layout.batch else call.min_obs
     call = dataclasses.replace(call, layout=layout._replace(batch=batch), min_obs=min_obs)
     return call, nuisance, Factors(tuple(coded), tuple(keys for _, _, keys in coded.values()))
 
@@ -128,7 +128,7 @@ def _without_gaps[T: Array | None](weights: T, drops: bool) -> T:
     return trees.map(lambda w: only(w == w, w, 0), weights) if drops else weights
 
 
-def split_weights(weights: ArrayInput | None, X: Any, y: ArrayInput) -> tuple[Any, Array | None]:
+def split_weights(weights: Any, X: Any, y: Any) -> tuple[Any, Array | None]:
     """Weights for the rows, or else for each target: those end in the shape `[n, k]` of y."""
     if (
         weights is None
@@ -156,7 +156,7 @@ def read_columns(name: str, value: ArrayInput | None, n: int | None, **given: An
         )
     if array.dtype.kind == "c":
         raise TypeError(f"{name} must be real, got dtype {array.dtype}")
-    if not is_jax(array):
+    if isinstance(array, np.ndarray):
         check_integers(name, array, -2)
     return array
 

@@ -54,7 +54,9 @@ def _cells(
     shape = broadcast(values.shape, codes.shape)
     if (count := math.prod(shape[:-1])) > 1:
         codes = codes + size * np.arange(count).reshape(*shape[:-1], 1)
-    return shape[:-1], np.ravel(codes), np.broadcast_to(values, shape).ravel()
+    # `bincount` would copy a view that cannot be written to.
+    whole = values if values.shape == shape else np.broadcast_to(values, shape)
+    return shape[:-1], np.ravel(codes), np.ravel(whole)
 
 
 def components(

@@ -133,7 +133,9 @@ def dot(u: Array, v: Array, axis: int = -1) -> Array:
     """The inner product along `axis`. A short one is unrolled, to fuse with its neighbours."""
     count = u.shape[axis]
     if type(u) is type(v) is np.ndarray and axis == -1 and count == v.shape[-1] > 1:
-        return np.einsum("...p,...p", u, v, order="F") if is_stored_across(u) else np.vecdot(u, v)
+        if is_stored_across(u):
+            return np.einsum("...p,...p", u, v, order="F")
+        return np.vecdot(u, v) if count <= sizes.UNTHREADED_DOT else np.einsum("...p,...p", u, v)
     if count != v.shape[axis] or count == 0:
         return (u * v).sum(axis)
     if not is_jax(u, v):

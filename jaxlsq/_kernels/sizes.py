@@ -97,8 +97,8 @@ ACROSS_ROWS = 7
 MAX_TABLE_WIDTH = 4096
 # Up to this many columns, BLAS is faster on short blocks, for which it starts no threads.
 SHORT_BLOCK_COLUMNS = 32
-# BLAS starts no threads for a product of up to this many terms.
-UNTHREADED_PRODUCT = 2**17
+# BLAS starts no threads, which would contend with ours, for products of up to so many terms.
+UNTHREADED_PRODUCT, UNTHREADED_DOT = 2**17, 10_000
 # NumPy inverts a larger triangle by halves, since it would take it for a full matrix.
 INVERTED_COLUMNS = 32
 # Up to this many entries, a NumPy call costs the same whatever it does.
@@ -147,6 +147,8 @@ STREAM_BYTES = 32 * MIB
 ABSORBED_TILES = 8
 # Up to this many levels beside the largest factor's, a dense factor repays a slow iteration.
 SCHUR_LEVELS = 8192
+# It costs about so many steps, and one more for each so many of levels³ / rows.
+SCHUR_STEPS, SCHUR_WORK = 10, 1000
 # It is not made if that takes over this many products for each row.
 SCHUR_PAIRS = 128
 

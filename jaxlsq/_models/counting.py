@@ -12,6 +12,7 @@ from typing import NamedTuple
 import numpy as np
 
 from .._kernels.arrays import Array, namespace, only
+from .._kernels.blocks import add
 from .._kernels.levels import NONE, at_rows, components, level_minima
 
 # The codes `[..., n]` of a factor, and its number of levels.
@@ -34,7 +35,7 @@ def count(
     """From the levels `[..., size]` that are `present`, and the rows `[..., n]` that count."""
     xp = namespace(*present)
     levels = [own.sum(-1, dtype=np.int32) for own in present]
-    rank, sets = sum(levels), []
+    rank, sets = add(levels), list[tuple[Array, Array]]()
     for j, factor in enumerate(factors[1:], 1):
         found = [components(earlier, factor, counts) for earlier in factors[:j]]
         own = xp.arange(factor[1], dtype=np.int32)
@@ -59,7 +60,7 @@ def is_nested(factor: Coded, clusters: Array, counts: Array | None) -> Array:
 def with_references(effects: Sequence[Array], sets: Sequence[tuple[Array, Array]]) -> list[Array]:
     """The same fit, with 0 for the first level of each later factor in each of its `sets`."""
     first, *others = effects
-    xp, shifted = namespace(first), []
+    xp, shifted = namespace(first), list[Array]()
     for own, (of_first, of_own) in zip(others, sets, strict=True):
         at_first, at_own = (
             xp.take_along_axis(own, only(roots != NONE, roots, 0), -1)

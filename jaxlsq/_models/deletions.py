@@ -44,13 +44,15 @@ class Explicit(NamedTuple):
                 parts.append(
                     (codes[..., None] == lift(xp.arange(size), codes.ndim + 1)).astype(dtype)
                 )
-        N, shares = join(parts, core=2) if parts else None, 0.0
+        N = join(parts, core=2) if parts else None
+        shares: Array | float = 0.0
         cutoff = xp.full((1,) * len(run.source.batch), CONTROLS_NOISE[dtype.itemsize], dtype)
         if implicit:
-            codes, sizes = (
-                tuple(own[j] for j in implicit) for own in (nuisance.codes, nuisance.sizes)
+            kept = nuisance.replace(
+                codes=tuple(nuisance.codes[j] for j in implicit),
+                sizes=tuple(nuisance.sizes[j] for j in implicit),
             )
-            solver = solver_for(nuisance.replace(codes=codes, sizes=sizes), weights, dtype)
+            solver = solver_for(kept, weights, dtype)
             shares = at_rows(1 / nonzero(solver.levels.weight), solver.levels.codes[0])
         if N is None:
             return cls(None, shares)

@@ -30,8 +30,6 @@ from .schur import inverse_root
 # rounding of the longest sum; and the fall in it that one round aims for, short of that rounding.
 TOLERANCE, ROUND_FALL = {8: 2.0**-42, 4: 2.0**-17}, {8: 2.0**-40, 4: 2.0**-13}
 MAX_ROUNDS, MAX_STEPS = 6, 10_000
-# The plain iteration has fallen behind unless the gradient halves at each step after so many.
-GRACE_STEPS = 2
 
 
 @trees.register
@@ -150,9 +148,13 @@ class Solver:
             return r / others if root is None else ((r @ root) @ root.T).astype(r.dtype)
 
         r = state.gradient[..., size:] - levels.sums(at_rows(own, levels.codes[0]), 1)
-        is_hasty = may_factor and not state.is_behind
+        patience = None
+        if may_factor and not state.is_behind:
+            patience = (
+                sizes.SCHUR_STEPS + r.shape[-1] ** 3 / sizes.SCHUR_WORK / levels.codes[0].size
+            )
         end = _conjugate_gradients(
-            schur, precondition, r, others, allowed / 2, state.steps, is_hasty
+            schur, precondition, r, others, allowed / 2, state.steps, patience
         )
         own = own - levels.sums(levels.fitted(end.effects, 1), 0, 1) / weight
         return join([own, end.effects]), end.steps, state.is_behind | end.going.any()
@@ -184,6 +186,7 @@ class _Iterate(NamedTuple):
     direction: Array
     energy: Array  # [..., c]: `residual·precondition(residual)`
     squares: Array  # [..., c]: the squared length of the residual
+    pace: Array  # [..., c]: the factor by which the last step changed that
     going: Array  # [..., c]
     steps: Array
 
@@ -195,9 +198,12 @@ def _conjugate_gradients(
     weight: Array,
     allowed: Array,
     steps: Array,
-    is_hasty: bool,
+    patience: float | None,
 ) -> _Iterate:
-    """Solve a singular system. It stops short of the rounding in r, which no effects can remove."""
+    """Solve a singular system. It stops short of the rounding in r, which no effects can remove.
+
+    Given a `patience`, it also stops if at its last pace it would need more steps than that.
+    """
     xp, first = namespace(r), dot(r / weight, r)
     least = xp.maximum(allowed * allowed, ROUND_FALL[r.dtype.itemsize] ** 2 * first)
 
@@ -211,20 +217,20 @@ def _conjugate_gradients(
         length = only(curvature > 0, energy / nonzero(curvature), 0)[..., None]
         residual = state.residual - length * image
         squares = dot(residual / weight, residual)
+        pace = squares / nonzero(state.squares)
         going = (curvature > 0) & (squares > least)
         effects = state.effects + length * direction
-        return _Iterate(effects, residual, direction, energy, squares, going, state.steps + 1)
+        return _Iterate(effects, residual, direction, energy, squares, pace, going, state.steps + 1)
 
     def is_going(state: _Iterate) -> Array:
         going = state.going.any() & (state.steps < MAX_STEPS)
-        if not is_hasty:
+        if patience is None:
             return going
-        pace = 0.25 ** float(state.steps - steps - GRACE_STEPS)
-        return going & ~(state.going & (state.squares > pace * first)).any()
+        return going & ~(state.going & (state.squares * state.pace**patience > least)).any()
 
     none = xp.zeros_like(r)
     return while_loop(
-        is_going, step, _Iterate(none, r, none, 0 * first, first, first > least, steps)
+        is_going, step, _Iterate(none, r, none, 0 * first, first, 0 * first, first > least, steps)
     )
 
 

@@ -1,6 +1,7 @@
 """What effects and controls leave of a tile's rows, and what they come to once it is fitted."""
 
 import functools
+import operator
 from typing import NamedTuple
 
 import numpy as np
@@ -72,18 +73,13 @@ class Remainder(NamedTuple):
         given = [a for a in (rows.X, nuisance.instruments, rows.Y) if a is not None]
         blocks = [Columns.of(a, w, rows.dtype) for a in given]
         controls = None if basis is None else Columns.of(basis.Q, w, rows.dtype)
-        count, present, places = counting.Count(0 * one, 0 * one, ()), [], []
+        count, present, places = counting.Count(0 * one, 0 * one, ()), list[Array](), list[slice]()
 
         if nuisance.codes:
             solver = solver or solver_for(nuisance, weights, rows.dtype)
             count, present, places = _counted(solver.levels, nuisance, run.source, cov)
-            blocks = partialling.less_effects(
-                [*blocks, *[controls] * (controls is not None)], solver
-            )
-            controls = None if controls is None else blocks.pop()
-        is_sure = [b.has_converged.all(-1, keepdims=True) for b in (*blocks[:-1], controls) if b]
-        is_sure = functools.reduce(xp.logical_and, is_sure, blocks[-1].has_converged)
-
+            blocks = partialling.less_effects(blocks + ([controls] if controls else []), solver)
+            controls = controls and blocks.pop()
         rank = count.rank
         if controls is not None:
             Q, cutoff = (
@@ -95,8 +91,9 @@ class Remainder(NamedTuple):
         cleaned = [b.without_rounding(w) if absorbs else (b.values.mT, spec.cutoff) for b in blocks]
         (X, *instruments, _), cutoffs = zip(*cleaned, strict=True)
 
-        is_valid = [b.is_valid.all(-1, keepdims=True) for b in blocks[:-1]]
-        is_valid = functools.reduce(xp.logical_and, is_valid, blocks[-1].is_valid)
+        design = blocks[:-1] + ([controls] if controls else [])
+        is_sure = _for_all([own.has_converged for own in design], blocks[-1].has_converged)
+        is_valid = _for_all([own.is_valid for own in blocks[:-1]], blocks[-1].is_valid)
         return cls(
             X=X,
             Y=blocks[-1].values.mT,
@@ -117,12 +114,14 @@ class Remainder(NamedTuple):
     def removed(self, solved: Solved, basis: Basis | None) -> Removed:
         """The effects and controls of `y − X·coef`, from those of each column."""
         X, Y, coef, is_sound = self.blocks[0], self.blocks[-1], finite(solved.coef), ~solved.failed
-        effects = None if Y.effects is None else Y.effects - matmul(coef, X.effects)
-        controls = None
-        if basis is not None and self.controls is not None:
-            own = Y.coef - matmul(coef, X.coef)
+        effects, own, controls = (
+            _less(Y.effects, coef, X.effects),
+            _less(Y.coef, coef, X.coef),
+            None,
+        )
+        if basis is not None and self.controls is not None and own is not None:
             controls = only(is_sound[..., None], matmul(own, basis.to_controls.mT))
-            effects = None if effects is None else effects - matmul(own, self.controls.effects)
+            effects = _less(effects, own, self.controls.effects)
         if effects is None:
             return Removed((), (), controls)
         each = [effects[..., place] for place in self.places]
@@ -132,6 +131,15 @@ class Remainder(NamedTuple):
         pairs = zip(counting.with_references(each, self.sets), self.present, strict=True)
         each = [only(present & is_sound[..., None], own) for own, present in pairs]
         return Removed(tuple(each), self.sets, controls)
+
+
+def _less(total: Array | None, coef: Array, each: Array | None) -> Array | None:
+    return None if total is None or each is None else total - matmul(coef, each)
+
+
+def _for_all(design: list[Array], targets: Array) -> Array:
+    """`[..., k]`: whether something holds of a target, and of all the columns of its design."""
+    return functools.reduce(operator.and_, (own.all(-1, keepdims=True) for own in design), targets)
 
 
 def _counted(

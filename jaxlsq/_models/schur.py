@@ -7,6 +7,7 @@ product is summed over the pairs of cells in each of its rows.
 
 import itertools
 from collections.abc import Sequence
+from typing import Any
 
 import numpy as np
 
@@ -30,7 +31,7 @@ def inverse_root(
     if np.square(np.bincount(group).astype(float)).sum() > sizes.SCHUR_PAIRS * len(first) + size**2:
         return None
 
-    S = np.zeros(size * size)  # Its upper triangle, with half the diagonal.
+    S: Any = np.zeros(size * size)  # Its upper triangle, with half the diagonal.
     for a, b in itertools.combinations_with_replacement(others, 2):
         np.add.at(S, a * size + b, weights / 2 if a is b else weights)
     scale = np.sqrt(2 * S[:: size + 1])

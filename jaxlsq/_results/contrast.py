@@ -11,7 +11,7 @@ from .._kernels.arrays import Array, NumpyOrJax, namespace
 from .._kernels.trees import static
 from .._runners.compiling import portable
 from .._stages.solved import Solved
-from .._statistics import combination
+from .._statistics import combination, inference
 from .._statistics.distributions import log_t_tail, probability
 from .about import About, param_names, swap_targets
 from .display import as_call, is_concrete, show
@@ -132,4 +132,4 @@ def _estimates(
 
 @portable
 def _limits(estimate: Array, stderr: Array, df: Array, *, level: float) -> Array:
-    return combination.limits(estimate, stderr, df, level)
+    return inference.limits(estimate, stderr, df, level)

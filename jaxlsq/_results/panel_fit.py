@@ -72,7 +72,8 @@ class PanelFit(Fit):
         about = self.about.replace(
             several_targets=True, labels=self.about.labels.replace(targets=names)
         )
-        return FTest(*cast(Any, self.first), self.about.instruments, about)
+        statistic, df_num, df_denom = cast(Any, self.first)
+        return FTest(statistic, df_num, df_denom, self.about.instruments, about)
 
     def predict(
         self, X: RowsInput, *, absorb: AbsorbOption = None, controls: ArrayInput | None = None

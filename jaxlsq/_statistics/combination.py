@@ -13,8 +13,7 @@ from .._kernels.products import dot, norm
 from .._stages.solved import Solved
 from .._stages.spec import DEFAULT_RCOND_IN_EPS
 from . import inference
-from .distributions import t_quantile
-from .undefined import not_negative, product
+from .undefined import product
 from .wald import Restrictions, restrictions, size_on_face
 from .whitening import identified, inestimable
 
@@ -57,15 +56,8 @@ def estimates(solved: Solved, contrasts: Array, values: Array) -> Estimates:
         error = only(is_lone, _own_error(solved, L) + variation(finite(error)), error)
 
     is_tested = inference.unbiased(solved)[..., None] & varies
-    tvalue = _tvalue(is_tested, estimate, error)
+    tvalue = inference.t_ratio(is_tested, estimate, error)
     return Estimates(only(is_known, estimate), error, tvalue, inference.df_tests(solved))
-
-
-def limits(estimate: Array, error: Array, df: Array, level: float) -> Array:
-    """Lower and upper limits, along a new last axis."""
-    half = product(True, t_quantile(df, level=level), error)
-    middle = only(not_negative(half), estimate)
-    return namespace(half).stack([middle - half, middle + half], -1)
 
 
 def _involves(L: Array, parameters: Array) -> Array:
@@ -90,11 +82,3 @@ def _own_error(solved: Solved, L: Array) -> Array:
     """
     errors = constant(inference.stderr(solved))[..., None, :]
     return only(L != 0, abs(constant(L)) * errors, 0).sum(-1)
-
-
-def _tvalue(is_tested: Array, estimate: Array, error: Array) -> Array:
-    """Infinite for an exact fit, unless the estimate is zero too."""
-    defined = is_tested & ((error > 0) | (error == 0) & (estimate != 0))
-    t = only(defined & (error > 0), estimate, 1) / only(error > 0, error, 1)
-    exact = namespace(t).copysign(np.inf, constant(estimate)).astype(t.dtype)
-    return only(defined, only(error != 0, t, exact))

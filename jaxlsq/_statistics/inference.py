@@ -407,11 +407,16 @@ def covariance(solved: Solved) -> Array:
 
 
 def tvalues(solved: Solved) -> Array:
-    error, params = stderr(solved), parameters(solved)
-    defined = unbiased(solved)[..., None] & ((error > 0) | ((error == 0) & (params != 0)))
-    defined = defined if solved.face is None else defined & ~_is_fixed(solved)
-    t = only(defined & (error > 0), params, 1) / only(error > 0, error, 1)
-    exact = namespace(t).copysign(np.inf, constant(params)).astype(t.dtype)
+    is_tested = unbiased(solved)[..., None]
+    is_tested = is_tested if solved.face is None else is_tested & ~_is_fixed(solved)
+    return t_ratio(is_tested, parameters(solved), stderr(solved))
+
+
+def t_ratio(is_tested: Array, estimate: Array, error: Array) -> Array:
+    """Infinite for an exact fit, unless the estimate is zero too."""
+    defined = is_tested & ((error > 0) | (error == 0) & (estimate != 0))
+    t = only(defined & (error > 0), estimate, 1) / only(error > 0, error, 1)
+    exact = namespace(t).copysign(np.inf, constant(estimate)).astype(t.dtype)
     return only(defined, only(error != 0, t, exact))
 
 
@@ -425,9 +430,13 @@ def pvalues(solved: Solved) -> Array:
 
 def interval(solved: Solved, middle: Array, error: Array, level: float) -> Array:
     """`[..., r, 2]`: the limits around `middle` `[..., r]`, whose standard error is `error`."""
-    t = lift(t_quantile(df_tests(solved), level=level)[..., None], error.ndim)
-    half = product(True, t, error)
-    middle = only(not_negative(half), middle)
+    return limits(middle, error, lift(df_tests(solved)[..., None], error.ndim), level)
+
+
+def limits(estimate: Array, error: Array, df: Array, level: float) -> Array:
+    """Lower and upper limits, along a new last axis."""
+    half = product(True, t_quantile(df, level=level), error)
+    middle = only(not_negative(half), estimate)
     return namespace(half).stack([middle - half, middle + half], -1)
 
 
