@@ -14,6 +14,7 @@ from .._inputs.formula_parts import split_formula
 from .._inputs.frames import with_index
 from .._inputs.labels import NO_LABELS, Labels
 from .._inputs.named_columns import is_single
+from .._inputs.numbering import number
 from .._inputs.options import CovOption
 from .._inputs.series import Span
 from .._inputs.side_conditions import SideOptions
@@ -94,6 +95,8 @@ def ols(
     is_panel = bool(parts.factors) or parts.first_stage is not None
     if is_panel and (by or is_windowed or "absorb" in options):
         raise ValueError("a formula with '|' or '[d ~ z]' takes no by, window, halflife or absorb")
+    if (by or is_windowed) and (refused := {"absorb", "controls", "counts"} & set(options)):
+        raise ValueError(f"by, window and halflife take no {' or '.join(sorted(refused))}")
     if parts.first_stage is not None and (
         refused := {"ridge", *SideOptions._fields} & set(options)
     ):
@@ -137,16 +140,29 @@ def ols(
         weights = as_array("weights", weights)
         if isinstance(weights, np.ndarray) and weights.shape == wanted.shape:
             wanted &= (weights != 0) & ~np.isnan(weights)
+    if options.get("counts") is not None:
+        columns.check_index("counts", options["counts"])
+        options["counts"] = counts = as_array("counts", column(options["counts"]))
+        if isinstance(counts, np.ndarray) and counts.shape == wanted.shape:
+            wanted &= counts > 0
     X = expansion.learn(columns, wanted)
+    if is_panel:
+        # A level gets a column only if it has a row that counts, in both stages.
+        counted = wanted & ~np.isnan(X).any(-1)
+        for name in set().union(*parts.factors.values()) if expansion.state().levels else ():
+            counted &= number(name, column(name)).codes >= 0
+        if parts.first_stage is not None:
+            Z = (first := expand(parts.first_stage)).learn(columns, counted)
+            options["instruments"] = Z[:, list(_positions(first.terms, instruments[0]))]
+            counted &= ~np.isnan(Z).any(-1)
+        if expansion.state().levels and (wanted & ~counted & ~np.isnan(X).any(-1)).any():
+            X = (expansion := expand(parts.regression)).learn(columns, counted)
     if isinstance(cov, Cluster | HAC):
         cov = cov.with_labels(column)
 
     several = len(names) > 1 or not (targets is None or isinstance(targets, str))
     y = Y if several else Y[:, 0]
     options |= {"intercept": expansion.intercept, "weights": weights}
-    if "counts" in options:
-        columns.check_index("counts", options["counts"])
-        options["counts"] = column(options["counts"])
     sides = SideOptions(**{name: options[name] for name in SideOptions._fields if name in options})
     options |= sides.by_position(expansion.features)
     if is_panel:
@@ -156,8 +172,6 @@ def ols(
             "sides": SideOptions(*map(options.pop, SideOptions._fields)),
         }
     if parts.first_stage is not None:
-        Z = (first := expand(parts.first_stage)).learn(columns, wanted)
-        options["instruments"] = Z[:, list(_positions(first.terms, instruments[0]))]
         options["endogenous"] = _positions(expansion.terms, endogenous[0])
 
     def solve(cov: CovOption) -> Fit:

@@ -154,6 +154,7 @@ def fit_panel(
     about = about.replace(
         instruments=0 if nuisance.instruments is None else nuisance.instruments.shape[-1]
     )
+    about = about.replace(controls=column_names(controls))
     return PanelFit(solved, about, given_rows, removed, first)
 
 

@@ -10,10 +10,10 @@ _COLUMN = re.compile(r"(?:C\(\s*(?P<inner>.*?)\s*\)|(?P<plain>.*))", re.DOTALL)
 
 
 class Parts(NamedTuple):
-    regression: str  # with the endogenous terms in place of the brackets
+    regression: str  # with the endogenous terms, and without the brackets
     right_side: str  # as it was written
     factors: dict[str, tuple[str, ...]]  # the columns of each
-    # With instruments: the formula with those in place of the brackets, and each side of these.
+    # With instruments: the same with those in place of the endogenous terms; then each part.
     first_stage: str | None = None
     endogenous: str = ""
     instruments: str = ""
@@ -44,7 +44,9 @@ def split_formula(formula: Any) -> Parts:
             f"'y ~ x + [d1 + d2 ~ z1 + z2]'; got {formula!r}"
         )
     endogenous, instruments = two_sides(main[start + 1 : stop])
-    regression, first = (f"{before} ({side}) {after}" for side in (endogenous, instruments))
+    # They go last, so that with no intercept an exogenous category holds the constant in both.
+    others = f"{before.removesuffix('+')} {after}"
+    regression, first = (f"{others} + ({side})" for side in (endogenous, instruments))
     return Parts(regression, right_side, factors, first, endogenous, instruments)
 
 

@@ -14,7 +14,7 @@ from .arguments import common_batch
 from .call import Call
 from .clusters import device_codes
 from .conversion import ArrayInput, as_array, narrow
-from .frames import check_indexes, check_integers, column_names, frame_names
+from .frames import check_indexes, check_integers, column_names, frame_names, to_numbers
 from .keys import encode, key_columns
 from .labels import Keys
 from .numbering import number
@@ -140,6 +140,9 @@ def split_weights(weights: Any, X: Any, y: Any) -> tuple[Any, Array | None]:
     if n == k or np.shape(weights)[-2:] != shape:  # A last axis of n is that of the rows.
         return weights, None
     check_indexes(y=y, weights=weights)
+    names = column_names(y)
+    if names is not None and set(column_names(weights) or ()) == set(names):
+        weights = to_numbers("weights", weights, names)
     return None, read_columns("weights", weights, n)
 
 

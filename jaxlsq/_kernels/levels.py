@@ -52,7 +52,7 @@ def _cells(
 ) -> tuple[tuple[int, ...], np.ndarray, np.ndarray]:
     """The batch; then the place of each value among the levels of all of it, and the values."""
     shape = broadcast(values.shape, codes.shape)
-    if (count := math.prod(shape[:-1])) > 1:
+    if (count := math.prod(shape[:-1])) != 1:
         codes = codes + size * np.arange(count).reshape(*shape[:-1], 1)
     # `bincount` would copy a view that cannot be written to.
     whole = values if values.shape == shape else np.broadcast_to(values, shape)

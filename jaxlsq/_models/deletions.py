@@ -7,19 +7,15 @@ loses whole levels with each cluster, which changes nothing for the others. Only
 
 from typing import NamedTuple
 
-import numpy as np
-
-from .._kernels.arrays import Array, finite, join, lift, namespace, nonzero, pad
+from .._kernels.arrays import Array, join, lift, namespace, nonzero, pad
 from .._kernels.levels import at_rows
 from .._kernels.products import dot, identity_like, matmul
-from .._methods.solve import METHODS, solve
 from .._runners.runner import Runner
 from .._sources.dense import Dense
-from .._stages.rows import Rows
 from .._stages.solved import Solved, Spread
-from .._stages.spec import Keep, Spec
 from .._statistics.sandwich import Sandwich, spread_of
-from .partialling import CONTROLS_NOISE, Basis, Columns, Nuisance, less_effects
+from .._statistics.whitening import finite_root
+from .partialling import CONTROLS_NOISE, Basis, Columns, Nuisance, factor_of, less_effects
 from .remainder import solver_for, usable
 
 
@@ -38,7 +34,7 @@ class Explicit(NamedTuple):
     ) -> Explicit:
         """`implicit` are positions among the factors."""
         dtype, xp, w = run.source.rows.dtype, namespace(run.source.rows.X), usable(weights)
-        parts = [] if basis is None else [finite(basis.Q)]
+        parts = [] if basis is None else [basis.Q]
         for j, (codes, size) in enumerate(zip(nuisance.codes, nuisance.sizes, strict=True)):
             if j not in implicit:
                 parts.append(
@@ -58,11 +54,8 @@ class Explicit(NamedTuple):
             return cls(None, shares)
         if implicit:
             N, cutoff = less_effects([Columns.of(N, w, dtype)], solver)[0].without_rounding(w)
-        rows = Rows(N, xp.ones_like(N[..., :1]), None if w is None else w[..., 0, :], dtype)
-        spec = Spec(xp.zeros(cutoff.shape, np.int32), cutoff, keep=Keep.COVARIANCE)
-        root = solve(run.over(Dense(rows, spec)), METHODS["qr"]).factor.root
-        assert root is not None
-        return cls(matmul(N, finite(root[..., 0, :, :])), shares)
+        solved = factor_of(run, N, None if w is None else w[..., 0, :], cutoff, intercept=False)
+        return cls(matmul(N, finite_root(solved)), shares)
 
     def leverage(self) -> Array | float:
         """`[..., 1, n]`: over the weight, if at most one factor is implicit."""

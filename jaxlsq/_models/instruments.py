@@ -11,18 +11,20 @@ from typing import NamedTuple
 
 import numpy as np
 
-from .._kernels.arrays import Array, constant, finite, join, namespace
+from .._kernels.arrays import Array, constant, finite, join, namespace, only
 from .._kernels.products import matmul
 from .._sources.dense import Dense
 from .._stages.solved import Solved
 from .._stages.spec import Keep
 from .._statistics import prediction, wald
+from .._status import Status
 from .partialling import CONTROLS_NOISE, INPUT_NOISE, Columns, length, mean
 
 
 class SecondStage(NamedTuple):
     source: Dense
     first: wald.FStatistic  # [..., 1, d]: that the instruments explain nothing of each column
+    status: Array  # [..., 1]: any fault of the first stage but its rank, which does no harm
 
 
 def second_stage(
@@ -54,7 +56,10 @@ def second_stage(
     first_stage = wald.FStatistic(
         *(xp.broadcast_to(a, test.statistic.shape)[..., None, :] for a in test)
     )
-    return SecondStage(second.replace(rows=second.rows.replace(Y=Y)), first_stage)
+    status = only(first.status > Status.RANK_DEFICIENT.value, first.status, 0).max(
+        -1, keepdims=True
+    )
+    return SecondStage(second.replace(rows=second.rows.replace(Y=Y)), first_stage, status)
 
 
 def _without_rounding(D: Array, V: Array, w: Array | None, intercept: bool) -> tuple[Array, Array]:

@@ -29,7 +29,7 @@ from .._status import Status
 from .deletions import Explicit
 from .effects import Solver
 from .instruments import second_stage
-from .partialling import Basis, Nuisance, length, mean
+from .partialling import Nuisance, length, mean
 from .remainder import Remainder, Removed, solver_for, usable
 
 
@@ -67,35 +67,30 @@ class PanelJob:
             own = trees.with_axis(nuisance.replace(target_weights=None), axes)
             return without_targets(self(run.over(apart), own), axes + 1)
 
-        basis = None
-        if nuisance.controls is not None:
-            spec = source.spec.replace(intercept=source.spec.intercept or bool(nuisance.codes))
-            basis = Basis.of(run, nuisance.controls, nuisance.given_weights(source.rows), spec)
         step = functools.partial(self._of_tile, _shared_solver(source, nuisance))
         work = Work(0, tiles=sizes.ABSORBED_TILES)
-        return run.over(source.replace(in_place=False)).map(step, nuisance, basis, work=work)
+        return run.over(source.replace(in_place=False)).map(step, nuisance, work=work)
 
-    def _of_tile(
-        self, solver: Solver | None, run: Runner, nuisance: Nuisance, basis: Basis | None
-    ) -> Panel:
-        left = Remainder.of(run, nuisance, basis, solver, self.cov)
+    def _of_tile(self, solver: Solver | None, run: Runner, nuisance: Nuisance) -> Panel:
+        left = Remainder.of(run, nuisance, solver, self.cov)
         explicit = None
         if self.implicit is not None:
-            explicit = Explicit.of(run, nuisance, basis, left.weights, self.implicit)
+            explicit = Explicit.of(run, nuisance, left.basis, left.weights, self.implicit)
         tile, first = _Tile(run, self, nuisance, left, explicit), None
-        reduced = tile.reduced()
+        reduced, status = tile.reduced(), left.status
         if left.instruments is not None:
             stages = tile.solve, tile.with_covariance
-            reduced, first = second_stage(reduced, left.instruments, self.endogenous, *stages)
+            reduced, first, own = second_stage(reduced, left.instruments, self.endogenous, *stages)
+            status = namespace(own).maximum(status, own)
         solved = tile.with_covariance(reduced, tile.solve(reduced))
-        solved = tile.with_shares(solved).with_status(left.status)
+        solved = tile.with_shares(solved).with_status(status)
         if first is not None:  # Two stages maximise no likelihood.
             unknown = namespace(solved.coef).full(
                 solved.factor.nobs.shape, np.nan, solved.coef.dtype
             )
             solved = solved._replace(factor=solved.factor._replace(log_weights=unknown))
             first = trees.map(lambda a: only(~solved.failed[..., None], a), first)
-        return Panel(solved, left.removed(solved, basis), first)
+        return Panel(solved, left.removed(solved), first)
 
 
 def _shared_solver(source: Dense, nuisance: Nuisance) -> Solver | None:
@@ -197,7 +192,7 @@ class _Tile(NamedTuple):
             defined = (total > 0) & ~solved.failed
             return only(defined, (only(defined, solved.residual, 0) / nonzero(total)) ** 2)
 
-        overall = share(given, spec.intercept or bool(self.nuisance.codes))
+        overall = share(given, self.nuisance.has_constant(spec))
         within = share(left.Y.mT, solved.has_intercept)
         return solved._replace(
             absorbed=solved.absorbed._replace(unexplained=overall, within=within)

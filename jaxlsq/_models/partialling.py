@@ -9,12 +9,12 @@ becomes zero, and for the others the rank cutoff is raised to match.
 
 import dataclasses
 from collections.abc import Callable, Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from .._kernels import sizes, trees
-from .._kernels.arrays import Array, constant, finite, is_jax, join, namespace, nonzero, only
+from .._kernels.arrays import Array, constant, finite, is_jax, join, lift, namespace, nonzero, only
 from .._kernels.products import dot, matmul, norm
 from .._kernels.trees import static
 from .._methods.solve import METHODS, solve
@@ -22,15 +22,20 @@ from .._runners.runner import Runner
 from .._runners.threads import in_threads
 from .._sources.dense import Dense
 from .._stages.rows import Rows, may_hold_nan
+from .._stages.solved import Solved
 from .._stages.spec import Keep, Spec
 from .._statistics.whitening import less_means, whiten
-from .effects import Solver
+from .effects import Levels, Solver
 
 # By the bytes of the dtype: what may be left of a column that is explained, in tolerances of the
 # effects, and as a share of what the controls were given.
 EFFECTS_NOISE, CONTROLS_NOISE = {8: 256, 4: 8}, {8: 2.0**-41, 4: 2.0**-15}
 # The rounding of a column as it was given, in eps.
 INPUT_NOISE = 4
+# However much rounding the controls carry, a direction of their basis this long is kept.
+MAX_CUTOFF = 2.0**-10
+# A control this many times its usual distance from its median shapes the basis no further.
+OUTLYING = 64
 
 
 @trees.register
@@ -53,7 +58,10 @@ class Nuisance:
     def absorbs(self) -> bool:
         return bool(self.codes) or self.controls is not None
 
-    def given_weights(self, rows: Rows) -> Array | None:
+    def has_constant(self, spec: Spec) -> bool:
+        return spec.intercept or bool(self.codes)
+
+    def _given_weights(self, rows: Rows) -> Array | None:
         """Those of `rows`, times any counts."""
         if self.counts is None or rows.weights is None:
             return rows.weights if self.counts is None else self.counts
@@ -61,7 +69,7 @@ class Nuisance:
 
     def row_weights(self, rows: Rows) -> Array | None:
         """`Rows.row_weights`, less the rows with a gap here. NaN marks a row that is invalid."""
-        xp, w = namespace(rows.X), rows.replace(weights=self.given_weights(rows)).row_weights()
+        xp, w = namespace(rows.X), rows.replace(weights=self._given_weights(rows)).row_weights()
 
         def marked(is_fine: Array, value: float) -> Array:
             own = xp.ones(is_fine.shape, rows.dtype) if w is None else w
@@ -79,40 +87,66 @@ class Nuisance:
         return w
 
 
+def factor_of(
+    run: Runner, columns: Array, w: Array | None, cutoff: Array, *, intercept: bool
+) -> Solved:
+    """A regression on the `columns` `[..., n, c]`, by QR, for the sake of its factor alone."""
+    xp, axes = namespace(columns), columns.ndim - 2
+    rows = Rows(columns, xp.ones_like(columns[..., :1]), w, columns.dtype)
+    spec = Spec(xp.zeros(cutoff.shape, np.int32), cutoff, intercept=intercept, keep=Keep.COVARIANCE)
+    return trees.map(lambda a: a.squeeze(axes), solve(run.over(Dense(rows, spec)), METHODS["qr"]))
+
+
 class Basis(NamedTuple):
     """The controls and any constant, made orthonormal once for all the problems that share them."""
 
-    Q: Array  # [..., n, r]; a column is zero for each that repeats others
+    Q: Array  # [..., n, r]: finite; a column is zero for each that repeats others
     to_controls: Array  # [..., 1 + q, r]: from the coefficients of Q to a constant's and theirs
+    terms: Array  # [..., n, r]: the size of those behind each entry of Q
 
     @classmethod
-    def of(cls, run: Runner, controls: Array, w: Array | None, spec: Spec) -> Basis:
-        xp, axes, dtype = namespace(controls), controls.ndim - 2, controls.dtype
-        counts = xp.isfinite(controls).all(-1)
+    def of(cls, run: Runner, controls: Array, w: Array | None, *, intercept: bool) -> Basis:
+        """For the `Nuisance.row_weights` w."""
+        xp, (*batch, _, q), dtype = namespace(controls), controls.shape, controls.dtype
+        counts, shared = (
+            xp.isfinite(controls).all(-1),
+            tuple(i for i, n in enumerate(batch) if n == 1),
+        )
         if w is not None:  # A row that counts nowhere may hold anything.
-            shared = tuple(axis for axis in range(axes) if controls.shape[axis] == 1)
             counts = counts & (w != 0).any(shared, keepdims=True)
-        controls = only(counts[..., None], controls, 0)
-        rows = Rows(
-            constant(controls), xp.ones_like(controls[..., :1]), counts.astype(dtype), dtype
-        )
-        plain = _plain(spec, axes).replace(intercept=spec.intercept, keep=Keep.COVARIANCE)
-        solved = trees.map(
-            lambda a: a.squeeze(axes), solve(run.over(Dense(rows, plain)), METHODS["qr"])
-        )
-        solved = constant(solved)
-        Q = whiten(solved, less_means(solved, controls))
+        controls, shares = only(counts[..., None], controls, 0), counts.astype(dtype)
+        if w is not None and any(w.shape[axis] > 1 for axis in shared):
+            shares = _without_outliers(constant(controls), counts)
+        cutoff = run.source.spec.cutoff.reshape(-1)[0].reshape((1,) * len(batch))
+        solved = constant(factor_of(run, constant(controls), shares, cutoff, intercept=intercept))
         # The same map, of the constant alone and of each control alone.
-        q = controls.shape[-1]
-        unit = xp.eye(1 + q, dtype=dtype)[(None,) * axes]
-        lead = unit[..., 0] * spec.intercept
-        return cls(Q, whiten(solved, less_means(solved, unit[..., 1:], lead), lead))
+        unit = lift(xp.eye(1 + q, dtype=dtype), controls.ndim)
+        lead = unit[..., 0] * intercept
+        to_controls = whiten(solved, less_means(solved, unit[..., 1:], lead), lead)
+        terms = matmul(abs(constant(controls)), abs(to_controls[..., 1:, :]))
+        return cls(finite(whiten(solved, less_means(solved, controls))), to_controls, terms)
+
+    def columns(self, w: Array | None) -> Columns:
+        """Q, with the rounding that it has from the controls, for weights `[..., 1, n]`."""
+        xp, info = namespace(self.Q), np.finfo(self.Q.dtype)
+        squares = xp.square(xp.minimum(self.terms, info.max**0.25))
+        total = squares.sum(-2) if w is None else matmul(constant(w), squares)[..., 0, :]
+        is_fine = xp.ones_like(self.Q[..., 0, :], bool)
+        return Columns(self.Q.mT, is_fine, INPUT_NOISE * info.eps * xp.sqrt(total), is_fine)
 
 
-def _plain(spec: Spec, axes: int) -> Spec:
-    """The options of an auxiliary regression."""
-    xp, shape = namespace(spec.cutoff), (1,) * axes
-    return Spec(xp.zeros(shape, np.int32), spec.cutoff.reshape(-1)[0].reshape(shape))
+def _without_outliers(controls: Array, counts: Array) -> Array:
+    """Weights `[..., n]` that tame far rows, such as a fill value that only some problems drop."""
+    xp = namespace(controls)
+
+    def median(values: Array, among: Array) -> Array:
+        middle = among.sum(-2, keepdims=True) // 2
+        return finite(xp.take_along_axis(xp.sort(only(among, values, np.inf), -2), middle, -2))
+
+    distance = abs(controls - median(controls, counts[..., None]))
+    usual = nonzero(median(distance, counts[..., None] & (distance > 0)))
+    reach = (distance / usual).max(-1, initial=0) / OUTLYING
+    return counts * xp.maximum(1 / xp.square(xp.maximum(reach, 1)), np.finfo(reach.dtype).tiny)
 
 
 class Columns(NamedTuple):
@@ -168,15 +202,35 @@ def less_effects(blocks: Sequence[Columns], solver: Solver) -> list[Columns]:
         unit = nonzero(size)[..., None]  # Squares of the columns as they are might overflow.
         effects, has_converged = solver.effects(v / unit, size / unit[..., 0])
         first, *others = levels.split(effects := effects * unit)
-        noise = EFFECTS_NOISE[v.dtype.itemsize] * levels.tolerance * size
+        noise, left = (
+            EFFECTS_NOISE[v.dtype.itemsize] * levels.tolerance * size,
+            v - levels.fitted(effects),
+        )
+        if levels.w is not None and others:
+            has_converged = has_converged & _is_resolved(
+                constant(left), size, noise, constant(levels)
+            )
         return columns._replace(
-            values=v - levels.fitted(effects),
+            values=left,
             noise=columns.noise + noise,
             has_converged=has_converged,
             effects=join([first + offset, *others]),
         )
 
     return _by_column(remove, blocks)
+
+
+def _is_resolved(left: Array, size: Array, noise: Array, levels: Levels) -> Array:
+    """Whether a small gradient proves the effects, though some rows far outweigh the rest.
+
+    Rows that are r times as heavy as those that the residual lies on hide an error √r times their
+    gradient. It lies among the dummies, so it is its square that harms the fit.
+    """
+    assert levels.w is not None
+    xp, remains = namespace(left), length(left, levels.w)
+    heaviest = xp.sqrt(levels.w.max(-1)) * norm(only(levels.w != 0, left, 0))
+    error = levels.tolerance * (size / nonzero(remains)) * (heaviest / nonzero(remains))
+    return (error <= np.finfo(left.dtype).eps ** 0.25) | (remains <= noise)
 
 
 def _by_column(function: Callable[[Columns], Columns], blocks: Sequence[Columns]) -> list[Columns]:
@@ -198,27 +252,31 @@ def _by_column(function: Callable[[Columns], Columns], blocks: Sequence[Columns]
 
 
 def less_controls(
-    run: Runner, blocks: Sequence[Columns], Q: Array, cutoff: Array | None, w: Array | None
+    run: Runner, blocks: Sequence[Columns], controls: Columns, w: Array | None
 ) -> tuple[list[Columns], Array]:
-    """Regress each block on the finite columns Q `[..., n, r]`, and give their rank `[...]` too."""
-    xp, dtype, axes = namespace(Q), Q.dtype, Q.ndim - 2
-    share = CONTROLS_NOISE[dtype.itemsize]
+    """Regress each block on what is left of a `Basis`, and give the rank `[...]` of that too."""
+    xp, dtype = namespace(controls.values), controls.values.dtype
+    share, unit = CONTROLS_NOISE[dtype.itemsize], _column_length(w)
+    if controls.effects is None:
+        Q, cutoff = controls.values.mT, (controls.noise / nonzero(unit)).max(-1)
+    else:
+        Q, cutoff = controls.without_rounding(w)
     # A penalty on a column of zeros changes nothing, and spares every problem the third rung.
-    is_blank = (Q == 0).all(-2)
-    cutoff = xp.zeros((1,) * axes, dtype) if cutoff is None else cutoff
-    spec = Spec(xp.zeros(cutoff.shape, np.int32), xp.maximum(cutoff, share), is_blank.astype(dtype))
+    is_blank, cutoff = (Q == 0).all(-2), xp.clip(cutoff, share, MAX_CUTOFF)
+    spec = Spec(xp.zeros(cutoff.shape, np.int32), cutoff, is_blank.astype(dtype))
     found = []
     for block in blocks:
         rows = Rows(Q, block.values.mT, None if w is None else w[..., 0, :], dtype)
         solved = solve(run.over(Dense(rows, spec)), METHODS["auto"])
         coef = finite(solved.coef)
         # The columns of Q are about orthonormal, so the coefficients measure what is taken away.
-        noise = block.noise + share * norm(constant(coef)) * _column_length(Q, w)
+        noise = dot(abs(constant(coef)), (controls.noise + share * unit)[..., None, :])
         values = block.values - matmul(coef, Q.mT)
-        found.append(block._replace(values=values, noise=noise, coef=coef))
+        values = values if w is None else finite(values)  # A dropped row may overflow.
+        found.append(block._replace(values=values, noise=block.noise + noise, coef=coef))
     return found, solved.factor.rank[..., 0] - is_blank.sum(-1, dtype=np.int32)
 
 
-def _column_length(Q: Array, w: Array | None) -> Array | float:
-    """`[..., 1]`: about that of a weighted column of Q."""
-    return 1.0 if w is None else namespace(w).sqrt(constant(w).mean(-1))
+def _column_length(w: Array | None) -> Any:
+    """`[..., 1]`: about that of a weighted column of a `Basis`."""
+    return np.float32(1) if w is None else namespace(w).sqrt(constant(w).mean(-1))

@@ -58,21 +58,23 @@ class Remainder(NamedTuple):
     nested: Array
     has_constant: Array
     blocks: list[Columns]  # X, then any instruments, then Y
-    controls: Columns | None  # what the effects leave of their basis
+    basis: Basis | None
+    controls: Columns | None  # what the effects leave of that
     present: list[Array]  # [..., 1, levels] for each factor
     sets: tuple[tuple[Array, Array], ...]
     places: list[slice]  # of each factor among the effects
 
     @classmethod
-    def of(
-        cls, run: Runner, nuisance: Nuisance, basis: Basis | None, solver: Solver | None, cov: Kind
-    ) -> Remainder:
+    def of(cls, run: Runner, nuisance: Nuisance, solver: Solver | None, cov: Kind) -> Remainder:
         rows, spec = run.source.rows, run.source.spec
         xp, weights = namespace(rows.X), nuisance.row_weights(rows)
         w, one = usable(weights), xp.ones((*[1] * len(run.source.batch), 1), np.int32)
         given = [a for a in (rows.X, nuisance.instruments, rows.Y) if a is not None]
         blocks = [Columns.of(a, w, rows.dtype) for a in given]
-        controls = None if basis is None else Columns.of(basis.Q, w, rows.dtype)
+        basis, has_constant = None, nuisance.has_constant(spec)
+        if nuisance.controls is not None:
+            basis = Basis.of(run, nuisance.controls, weights, intercept=has_constant)
+        controls = None if basis is None else basis.columns(w)
         count, present, places = counting.Count(0 * one, 0 * one, ()), list[Array](), list[slice]()
 
         if nuisance.codes:
@@ -82,10 +84,7 @@ class Remainder(NamedTuple):
             controls = controls and blocks.pop()
         rank = count.rank
         if controls is not None:
-            Q, cutoff = (
-                controls.without_rounding(w) if nuisance.codes else (controls.values.mT, None)
-            )
-            blocks, more = partialling.less_controls(run, blocks, Q, cutoff, w)
+            blocks, more = partialling.less_controls(run, blocks, controls, w)
             rank = rank + more[..., None]
         absorbs = nuisance.absorbs
         cleaned = [b.without_rounding(w) if absorbs else (b.values.mT, spec.cutoff) for b in blocks]
@@ -103,15 +102,16 @@ class Remainder(NamedTuple):
             status=status_where((~is_sure, Status.NOT_CONVERGED), (~is_valid, Status.INVALID_DATA)),
             rank=rank,
             nested=count.nested,
-            has_constant=one * (spec.intercept or bool(nuisance.codes)) > 0,
+            has_constant=one * has_constant > 0,
             blocks=blocks,
+            basis=basis,
             controls=controls,
             present=present,
             sets=count.sets,
             places=places,
         )
 
-    def removed(self, solved: Solved, basis: Basis | None) -> Removed:
+    def removed(self, solved: Solved) -> Removed:
         """The effects and controls of `y − X·coef`, from those of each column."""
         X, Y, coef, is_sound = self.blocks[0], self.blocks[-1], finite(solved.coef), ~solved.failed
         effects, own, controls = (
@@ -119,8 +119,8 @@ class Remainder(NamedTuple):
             _less(Y.coef, coef, X.coef),
             None,
         )
-        if basis is not None and self.controls is not None and own is not None:
-            controls = only(is_sound[..., None], matmul(own, basis.to_controls.mT))
+        if self.basis is not None and self.controls is not None and own is not None:
+            controls = only(is_sound[..., None], matmul(own, self.basis.to_controls.mT))
             effects = _less(effects, own, self.controls.effects)
         if effects is None:
             return Removed((), (), controls)

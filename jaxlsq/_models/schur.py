@@ -14,8 +14,8 @@ import numpy as np
 from .._kernels import sizes
 from .._kernels.factorisations import inverse_cholesky
 
-# S is singular, so this share of each level's weight is added. It is far over the rounding of S.
-DAMPING = 1e-10
+# S is singular, so this share of each level's weight is added. It is well over the rounding of S.
+DAMPING = 1e-12
 
 
 def inverse_root(
@@ -46,8 +46,11 @@ def inverse_root(
 
     S = S.reshape(size, size)
     S = S + S.T
-    S[np.diag_indices(size)] += np.where(scale > 0, DAMPING * scale**2, 1)
+    damping = np.where(scale > 0, DAMPING * scale**2, 1)
+    S[np.diag_indices(size)] += damping
     root = np.asarray(inverse_cholesky(S))
+    # A column that only the damping holds up is a null vector, and would magnify rounding.
+    root[:, np.einsum("i,ij,ij->j", damping, root, root) > 0.5] = 0
     return root if np.isfinite(root.diagonal()).all() else None
 
 

@@ -19,6 +19,7 @@ class About:
     # The names of absorbed factors, and their levels, which are None if they were traced.
     factors: tuple[str, ...] = ()
     levels: tuple[Keys | None, ...] = ()
+    controls: tuple[str, ...] | None = None  # their names, if they had any
     endogenous: tuple[int, ...] = ()  # positions among the features
     instruments: int = 0
 

@@ -7,11 +7,13 @@ from typing import Any, cast
 import numpy as np
 
 from .._inputs.conversion import ArrayInput, RowsInput
+from .._inputs.frames import frame_names, to_numbers
 from .._inputs.keys import locate
+from .._inputs.labels import Keys
 from .._inputs.named_columns import NamedColumns
 from .._inputs.nuisance import AbsorbOption, factor_columns, read_columns
 from .._kernels import trees
-from .._kernels.arrays import Array, NumpyOrJax, is_tracer, lift, only
+from .._kernels.arrays import Array, NumpyOrJax, is_tracer, lift, namespace, only
 from .._kernels.products import matvec
 from .._models.remainder import Removed
 from .._runners.compiling import portable
@@ -80,10 +82,16 @@ class PanelFit(Fit):
     ) -> NumpyOrJax:
         """Fitted values, given the new rows' labels and controls too. After `ols`, just the frame.
 
-        A row is NaN if it has a new level, or two levels that no rows connected.
+        A row is NaN if it has a new level, or one that no rows connected to its first factor's.
         """
         return cast(
-            NumpyOrJax, _sum(super().predict(X), self._absorbed(X, absorb, controls), sign=1)
+            NumpyOrJax,
+            _sum(
+                super().predict(X),
+                self._absorbed(X, absorb, controls),
+                sign=1,
+                several=self.about.several_targets,
+            ),
         )
 
     def residuals(
@@ -96,7 +104,10 @@ class PanelFit(Fit):
     ) -> NumpyOrJax:
         """`y − predict(X, absorb=absorb, controls=controls)`."""
         absorbed = self._absorbed(X, absorb, controls)
-        return cast(NumpyOrJax, _sum(super().residuals(X, y), absorbed, sign=-1))
+        return cast(
+            NumpyOrJax,
+            _sum(super().residuals(X, y), absorbed, sign=-1, several=self.about.several_targets),
+        )
 
     def predict_interval(self, X: RowsInput, *arguments: Any, **options: Any) -> NumpyOrJax:
         """As for any `Fit`, unless it has absorbed terms, whose covariance is not kept."""
@@ -137,6 +148,8 @@ class PanelFit(Fit):
 
     def _absorbed(self, X: RowsInput, absorb: AbsorbOption, controls: Any) -> Array | None:
         """What the effects and controls add to the fitted values of new rows."""
+        if self.about.controls is not None and frame_names("controls", controls) is not None:
+            controls = to_numbers("controls", controls, self.about.controls)
         known, columns = self.removed.controls, read_columns("controls", controls, None, X=X)
         has_controls, count = known is not None, 0 if known is None else known.shape[-1] - 1
         if (0 if columns is None else columns.shape[-1]) != count or has_controls != (
@@ -166,25 +179,32 @@ class PanelFit(Fit):
             )
         if [len(own) for own in given] != [len(keys.columns) for keys in known]:
             raise TypeError(f"absorb must give the new rows' labels for the factors {list(names)}")
-        renamed = [
-            dict(zip(keys.columns, own.values(), strict=True))
-            for keys, own in zip(known, given, strict=True)
-        ]
-        return [
-            locate(keys, own, len(next(iter(own.values()))))
-            for keys, own in zip(known, renamed, strict=True)
-        ]
+        return list(map(_located, known, given, strict=True))
+
+
+def _located(keys: Keys, given: Mapping[str, Any]) -> Array:
+    """`locate`, for columns that go by name if they can. A single one may have leading axes."""
+    is_named = set(given) == set(keys.columns)
+    columns = dict(given) if is_named else dict(zip(keys.columns, given.values(), strict=True))
+    (name, first), *others = columns.items()
+    if others or np.ndim(first) < 2:
+        return locate(keys, columns, len(first))
+    return locate(keys, {name: np.ravel(first)}, np.size(first)).reshape(np.shape(first))
 
 
 @portable
 def _removed_at(
     removed: Removed, places: list[Array], controls: Array | None, *, several: bool
 ) -> Array:
-    total: Any = 0
-    for own, place in zip(removed.effects, places, strict=True):
-        total = total + only(lift(place >= 0, own.ndim), own[..., place])
+    def at(values: Array, place: Array) -> Array:
+        place = new_rows.for_targets(place, 1, several)
+        axes = max(values.ndim, place.ndim)
+        values, place = lift(values, axes), lift(place, axes)
+        return only(place >= 0, namespace(values, place).take_along_axis(values, place, -1))
+
+    total: Any = sum(map(at, removed.effects, places, strict=True))
     for (of_first, of_own), place in zip(removed.sets, places[1:], strict=True):
-        total = only(of_first[..., places[0]] == of_own[..., place], total)
+        total = only(at(of_first, places[0]) == at(of_own, place), total)
     if removed.controls is not None and controls is not None:
         rows = new_rows.for_targets(controls.astype(removed.controls.dtype), 2, several)
         axes = max(rows.ndim, removed.controls.ndim + 1)
@@ -194,8 +214,12 @@ def _removed_at(
 
 
 @portable
-def _sum(values: Array, absorbed: Array | None, *, sign: int) -> Array:
+def _sum(values: Array, absorbed: Array | None, *, sign: int, several: bool) -> Array:
     if absorbed is None:
         return values
+    if (given := absorbed.shape[-1 - several]) != (
+        rows := values.shape[-1 - several]
+    ) and rows != 1:
+        raise ValueError(f"X has {rows} rows, but absorb or controls have {given}")
     axes = max(values.ndim, absorbed.ndim)
     return lift(values, axes) + sign * lift(absorbed, axes)

@@ -33,8 +33,8 @@ def advice(intercept: bool, trace: Trace | None, options: Collection[str]) -> di
     unconverged = "raise max_steps or tol" + given("method", ", or use method='auto'")
     if trace is None and not {"bounds", "absorb"}.isdisjoint(options):
         unconverged = (
-            "the fixed effects are too weakly connected, or rounding kept the search under side "
-            "conditions from ending; use float64 NumPy arrays, and rescale the columns"
+            "the fixed effects are too weakly connected or too unevenly weighted, or rounding kept "
+            "the search under side conditions from ending; use float64 NumPy arrays"
         )
     if trace is not None and trace.diverged.any():
         unconverged = "the loss grew because the step is too large; reduce step"

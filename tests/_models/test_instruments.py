@@ -112,3 +112,13 @@ def test_a_formula_with_categories_effects_and_a_dot():
 def test_mistakes_in_a_formula_are_named(formula, options, message):
     with pytest.raises(ValueError, match=message):
         jaxlsq.ols(formula, dict.fromkeys("yadzg", Y), **options)
+
+
+def test_a_first_stage_that_fails_is_flagged():
+    assert jaxlsq.fit_iv(X, Y, D * 1e155, Z * 1e-155).status == Status.ILL_CONDITIONED
+
+
+def test_with_no_intercept_an_exogenous_category_holds_the_constant():
+    frame = {"y": Y, "e": 1 * (D[:, 0] > 0), "g": GROUP, "z": Z[:, 0], "v": Z[:, 1]}
+    full = IV2SLS(Y, np.eye(6)[GROUP], frame["e"], Z[:, :2]).fit()
+    assert_allclose(jaxlsq.ols("y ~ 0 + [C(e) ~ z + v] + C(g)", frame).params, full.params, 1e-9)

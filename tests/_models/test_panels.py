@@ -112,10 +112,66 @@ def test_a_gap_in_a_control_or_a_label_drops_its_row():
         jaxlsq.fit(X, Y, absorb=labels, missing="flag")
 
 
+@pytest.mark.parametrize(("dtype", "fill"), [("float64", 9.97e36), ("float32", 999999)])
+@pytest.mark.parametrize("absorb", [None, FIRM])
+def test_a_fill_value_in_a_dropped_row_of_the_controls(absorb, dtype, fill):
+    controls, targets = C.copy(), np.column_stack([Y, Y])
+    controls[0], targets[0, 0] = fill, np.nan
+    others = np.ones(N) if absorb is None else dummies(FIRM)
+    full = WLS(Y[1:], np.column_stack([X, others, C])[1:]).fit()
+    for y in targets, targets[:, :1]:
+        x, y, columns = (a.astype(dtype) for a in (X, y, controls))
+        f = jaxlsq.fit(x, y, controls=columns, absorb=absorb)[0]
+        assert_allclose(f.params, full.params[:2], 1000 * np.finfo(dtype).eps)
+        assert f.df_resid == full.df_resid
+
+
+@pytest.mark.parametrize("absorb", [None, FIRM])
+def test_a_control_far_from_zero_still_explains_its_column(absorb):
+    f = jaxlsq.fit(X[:, 0], Y, controls=X[:, 0] + 1.7e9, absorb=absorb)
+    assert f.status == Status.RANK_DEFICIENT
+
+
+@pytest.mark.parametrize("heavy", [1e6, 1e10, 1e14])
+def test_very_uneven_weights_are_right_or_flagged(heavy):
+    w = np.where(np.arange(N) < 3, heavy, 1)
+    f = jaxlsq.fit(X, Y, absorb=(FIRM, YEAR), weights=w)
+    full = WLS(Y, np.column_stack([X, dummies(FIRM, YEAR)]), w).fit(method="qr")
+    assert (f.status != Status.OK and heavy > 1e6) or np.allclose(f.params, full.params[:2], 1e-8)
+
+
+def test_effects_alone_are_means():
+    f = jaxlsq.ols("y ~ 1 | g", {"y": Y, "g": FIRM})
+    assert_allclose(f.effects["g"], np.bincount(FIRM, Y) / np.bincount(FIRM))
+
+
+def test_new_labels_and_controls_go_by_name():
+    controls, labels = pd.DataFrame(C, columns=list("uvw")), {"year": YEAR % 3, "plant": PLANT}
+    f = jaxlsq.fit(X, Y, absorb={"cell": labels}, controls=controls)
+    full = WLS(Y, np.column_stack([X, dummies(YEAR % 3 * 3 + PLANT), C])).fit()
+    new = {"absorb": {"cell": dict(reversed(labels.items()))}, "controls": controls[list("wuv")]}
+    assert_allclose(f.predict(X, **new), full.fittedvalues, 1e-9)
+
+
+def test_a_level_gets_a_column_only_if_it_has_a_row_that_counts():
+    frame = pd.DataFrame({"y": Y, "x": X[:, 0], "p": PLANT, "c": 1 * (PLANT > 0)})
+    frame["g"], frame["z"] = np.where(PLANT > 0, [FIRM, X[:, 0] + X[:, 1]], np.nan)
+    fits = [
+        jaxlsq.ols("y ~ C(p)", frame, counts="c"),
+        jaxlsq.ols("y ~ C(p) | g", frame),
+        jaxlsq.ols("y ~ C(p) + [x ~ z]", frame),
+    ]
+    assert all(f.status == Status.OK and "C(p)[T.1]" not in f.param_names for f in fits)
+
+
 def test_a_batch_of_controls_or_labels():
-    f = jaxlsq.fit(X, Y, controls=np.stack([C, C**2]), absorb=np.stack([FIRM, YEAR]))
-    for own, labels, controls in zip(f, (FIRM, YEAR), (C, C**2), strict=True):
+    batch = {"controls": np.stack([C, C**2]), "absorb": np.stack([FIRM, YEAR])}
+    f = jaxlsq.fit(X, Y, **batch)
+    for own, fitted, controls, labels in zip(
+        f, f.predict(X, **batch), *batch.values(), strict=True
+    ):
         full = WLS(Y, np.column_stack([X, dummies(labels), controls])).fit()
+        assert_allclose(fitted, full.fittedvalues, 1e-9)
         assert_allclose([own.params, own.stderr], [full.params[:2], full.bse[:2]], 1e-9)
 
 
