@@ -206,7 +206,7 @@ def coefficients(
     else:
         chosen = [j for name in np.atleast_1d(names) for j in positions(str(name), known, terms)]
     shown = _parameter_labels([known[j] for j in chosen])
-    estimates = np.asarray(evaluate(inference.parameters, batch.solved))
+    estimates = np.asarray(evaluate(inference.estimates, batch.solved))
     estimates = estimates.reshape(-1, len(known))[:, chosen]
     ax, count, keys = _axes(ax), len(estimates), batch.about.labels.keys
     in_time = keys is not None and not keys.integers_are_labels and len(keys.columns) == 1

@@ -14,7 +14,7 @@ from .._runners.compiling import compiled_anywhere
 from .._statistics.sandwich import HAC, HC, Cluster, Kind
 from .arguments import Layout
 from .frames import backend_of, check_indexes, frame_names
-from .numbering import number, number_pairs
+from .numbering import in_stated_order, number_pairs
 
 NAMED: dict[str, Kind] = {"classical": "classical", "known": "known"}
 NAMED |= {f"HC{i}": HC(i) for i in range(4)}
@@ -81,7 +81,7 @@ def _check_shape(name: str, labels: Any, n: int, batch: tuple[int, ...], advice:
 def _host_codes(name: str, labels: Any, dropped: Callable[[], np.ndarray]) -> np.ndarray:
     if is_tracer(labels):
         raise TypeError(f"the labels in {name} are traced, so X or y must be a JAX array too")
-    codes = number(name, labels).codes
+    codes = in_stated_order(name, labels)
     if codes.min(initial=0) < 0:
         if count := ((codes < 0) & ~dropped()).reshape(-1, codes.shape[-1]).any(0).sum():
             raise ValueError(

@@ -104,20 +104,28 @@ def _forms(argument: str, text: str, names: Sequence[str], terms: Terms) -> list
 
 def _in_order(argument: str, given: Any, names: Sequence[str]) -> Any:
     """`given`, with any weights that go by name put in the order of `names`."""
-    if isinstance(given, list | tuple) and given and all(isinstance(r, Mapping) for r in given):
-        rows = [_by_name(argument, row, names) for row in given]
+    if isinstance(given, list | tuple) and any(map(_has_labels, given)):
+        rows = [as_array(argument, _in_order(argument, row, names)) for row in given]
         return namespace(*rows).stack(rows)
     if isinstance(given, Mapping):
         return _by_name(argument, given, names)
     labels = column_names(given) if getattr(given, "ndim", 2) == 2 else index_of(given)
-    if labels is None or not _are_names(list(labels), names):
+    if labels is None or _go_by_position(list(labels), names):
         return given
+    if len(set(labels)) < len(labels):
+        raise ValueError(f"{argument} gives a label twice; to go by position, pass an array")
     return _by_name(argument, dict(zip(labels, as_array(argument, given).T, strict=True)), names)
 
 
-def _are_names(labels: Sequence[Any], names: Sequence[str]) -> bool:
-    """Whether the labels of a frame or series name parameters, and so outrank their order."""
-    return len(set(labels)) == len(labels) and set(labels) <= set(names)
+def _has_labels(weights: Any) -> bool:
+    return isinstance(weights, Mapping) or index_of(weights) is not None
+
+
+def _go_by_position(labels: Sequence[Any], names: Sequence[str]) -> bool:
+    """Whether every label of a frame or series that names a parameter is at its position."""
+    if len(labels) != len(names):
+        return set(labels).isdisjoint(names)
+    return all(own == name or own not in names for own, name in zip(labels, names, strict=True))
 
 
 def _by_name(argument: str, weights: Mapping[Any, Any], names: Sequence[str]) -> Array:

@@ -38,6 +38,18 @@ def number(name: str, labels: Any) -> Numbered:
     return _of_array(name, values)
 
 
+def in_stated_order(name: str, labels: Any) -> np.ndarray:
+    """The codes of `number`, but in an ordered category's own order."""
+    codes = number(name, labels).codes
+    series = None if plain_numbers(labels) is not None else wrap(name, labels)
+    if series is None or not nw.is_ordered_categorical(series):
+        return codes
+    position = {label: i for i, label in enumerate(series.cat.get_categories().to_list())}
+    distinct, first = np.unique(codes, return_index=True)
+    stated = [position[label] for label in series[first[distinct >= 0]].to_list()]
+    return np.append(np.argsort(np.argsort(stated)), -1).astype(np.int32).take(codes)
+
+
 def _may_have_changed(values: np.ndarray) -> bool:
     """NumPy turns NaN among text into text, and rounds large integers that lie beside NaN."""
     if values.dtype.kind == "f":

@@ -5,6 +5,7 @@ loses whole levels with each cluster, which changes nothing for the others. Only
 *implicit*. The rest become dummies, and with the controls they make orthonormal columns.
 """
 
+import dataclasses
 from typing import NamedTuple
 
 from .._kernels.arrays import Array, join, lift, namespace, nonzero, pad
@@ -13,7 +14,8 @@ from .._kernels.products import dot, identity_like, matmul
 from .._runners.runner import Runner
 from .._sources.dense import Dense
 from .._stages.solved import Solved, Spread
-from .._statistics.sandwich import Sandwich, spread_of
+from .._statistics.labelled import Jackknifed
+from .._statistics.sandwich import spread_of
 from .._statistics.whitening import finite_root
 from .partialling import CONTROLS_NOISE, Basis, Columns, Nuisance, factor_of, less_effects
 from .remainder import solver_for, usable
@@ -63,7 +65,7 @@ class Explicit(NamedTuple):
             return self.shares
         return self.shares + dot(self.columns, self.columns)[..., None, :]
 
-    def spread(self, run: Runner, source: Dense, solved: Solved, kind: Sandwich) -> Spread:
+    def spread(self, run: Runner, source: Dense, solved: Solved, kind: Jackknifed) -> Spread:
         """That of `solved`, from the fit that has these columns too, with coefficients of 0."""
         if self.columns is None:
             return spread_of(run.over(source), solved, kind)
@@ -82,6 +84,7 @@ class Explicit(NamedTuple):
             face=solved.face and solved.face._replace(signs=pad(solved.face.signs, -1, after=m)),
         )
         rows = source.rows.replace(X=join([source.rows.X, self.columns], core=2))
+        kind = dataclasses.replace(kind, unreported=m)
         found = spread_of(run.over(source.replace(rows=rows)), wider, kind)
         assert found.meat is not None and found.variances is not None
         return found._replace(meat=found.meat[..., :q, :q], variances=found.variances[..., :p])

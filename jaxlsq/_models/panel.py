@@ -79,10 +79,12 @@ class PanelJob:
         tile, first = _Tile(run, self, nuisance, left, explicit), None
         reduced, status = tile.reduced(), left.status
         if left.instruments is not None:
-            stages = tile.solve, tile.with_covariance
+            # Only the variance of y can be known.
+            cov = "classical" if self.cov == "known" else self.cov
+            stages = tile.solve, functools.partial(tile.with_covariance, cov)
             reduced, first, own = second_stage(reduced, left.instruments, self.endogenous, *stages)
             status = namespace(own).maximum(status, own)
-        solved = tile.with_covariance(reduced, tile.solve(reduced))
+        solved = tile.with_covariance(self.cov, reduced, tile.solve(reduced))
         solved = tile.with_shares(solved).with_status(status)
         if first is not None:  # Two stages maximise no likelihood.
             unknown = namespace(solved.coef).full(
@@ -147,9 +149,9 @@ class _Tile(NamedTuple):
             status_where((nobs < spec.min_obs[..., None], Status.TOO_FEW_ROWS))
         )
 
-    def with_covariance(self, source: Dense, solved: Solved) -> Solved:
+    def with_covariance(self, cov: Kind, source: Dense, solved: Solved) -> Solved:
         """White's sums each row's own score, so there counts and absorbed leverage change r."""
-        cov, counts, run = self.job.cov, self.nuisance.counts, self.run
+        counts, run = self.nuisance.counts, self.run
         explicit, is_white = self.explicit, isinstance(cov, HC)
         if solved.factor.root is None or (
             explicit is None and not (is_white and counts is not None)

@@ -78,8 +78,11 @@ def f_test(
     values, count = as_array("value", value), len(read.matrix)
     if values.shape not in ((), (count,)):
         raise ValueError(f"value must be a scalar or have shape {(count,)}, got {values.shape}")
-    if read.has_equation:
-        _check_equations(read, values)
+    has_value = is_jax(values) or values.any()
+    if read.has_equation and has_value:
+        raise ValueError("an equation has its own right side, so give no value beside it")
+    if read.values.any() and not has_value:
+        _check_consistent(read)
     statistic, df_num, df_denom = (
         cast(NumpyOrJax, a) for a in _contrast_f(solved, read.matrix, read.values, values)
     )
@@ -97,9 +100,7 @@ def _contrast_f(solved: Solved, contrasts: Array, own: Array, given: Array) -> w
     return wald.contrast_f(solved, contrasts.astype(dtype), values)
 
 
-def _check_equations(read: Combinations, value: Array) -> None:
-    if is_jax(value) or value.any():
-        raise ValueError("an equation has its own right side, so give no value beside it")
+def _check_consistent(read: Combinations) -> None:
     # Scaling keeps the units of the parameters, and of the values, out of the ranks.
     both = np.column_stack([read.matrix, read.values])
     for axis in (0, 1):

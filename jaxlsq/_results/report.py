@@ -150,9 +150,9 @@ def _on_model(solved: Solved, about: About) -> Iterator[str]:
     """The lines under the table of one fit."""
     df, r2 = inference.df_resid(solved), inference.r2(solved)
     is_known = _is_known(solved)
-    if df > 0 and is_known:
+    if df > 0 and is_known and solved.effective is None:  # Under decay rss is no χ².
         yield f"Residual chi-squared: {_number(solved.rss)} on {_count(df, 'degree')} of freedom"
-    elif df > 0:
+    elif df > 0 and not is_known:
         sigma = _number(inference.sigma(solved))
         yield f"Residual standard error: {sigma} on {_count(df, 'degree')} of freedom"
     if np.isfinite(np.asarray(r2)):

@@ -142,7 +142,8 @@ def _statistics(fit: Fit) -> dict[str, str]:
 
     absorbed, r2 = fit.solved.absorbed, share(float(fit.r2))
     is_centred = fit.has_intercept if absorbed is None else bool(absorbed.has_constant)
-    within = "" if absorbed is None else share(float(evaluate(inference.within_r2, fit.solved)))
+    absorbs = absorbed is not None and absorbed.rank > 0
+    within = share(float(evaluate(inference.within_r2, fit.solved))) if absorbs else ""
     return {
         "Rows": f"{fit.nobs:.0f}",
         "R-squared": r2 if is_centred else "",

@@ -38,10 +38,13 @@ class Refits(NamedTuple):
         penalty = Deletion.of(solved).penalty
         return cls(None if penalty is None else penalty[0], solved.failed)
 
-    def squares(self, scores: Array, triangles: Array, overall: Overall) -> tuple[Array, Array]:
+    def squares(
+        self, scores: Array, triangles: Array, overall: Overall, unreported: int
+    ) -> tuple[Array, Array]:
         """`Overall.squares` of each δ_g, and which of those entries are lost.
 
         `scores` are `[..., G, q]`, and `triangles` `[..., G, q(q + 1)/2]` the sums of `products`.
+        The last `unreported` parameters are orthogonal to the rest, so losing them does no harm.
         """
         xp, q = namespace(scores), scores.shape[-1]
         own = triangles[..., _places(q)]
@@ -55,7 +58,8 @@ class Refits(NamedTuple):
         outside = constant(matmul(overall.directions[..., None, :, :], null))
         is_lost = (dot(outside, outside) > np.finfo(scores.dtype).eps).any(-2)
         # A meat cannot say which combinations are lost, so it goes with the first parameter.
-        whole = xp.broadcast_to(is_lost.any(-1, keepdims=True), (*is_lost.shape[:-1], q * q))
+        reported = is_lost[..., : is_lost.shape[-1] - unreported]
+        whole = xp.broadcast_to(reported.any(-1, keepdims=True), (*is_lost.shape[:-1], q * q))
         return overall.squares(shifts), xp.concatenate([whole, is_lost], -1)[..., None, :]
 
     def _total(self, own: Array) -> Array:

@@ -78,8 +78,11 @@ class Clustered(Labelled):
         return meats[0] + meats[1] - meats[2], namespace(*counts).minimum(*counts[:2]) - 1
 
 
+@dataclasses.dataclass(frozen=True, kw_only=True)
 class Jackknifed(Clustered):
     """A `Cluster` with `jackknife=True`. What the refits leave undetermined is NaN in its meat."""
+
+    unreported: int = 0  # how many of the last parameters stand for absorbed terms
 
     def __str__(self) -> str:
         return f"{super().__str__()} by the jackknife"
@@ -94,7 +97,10 @@ class Jackknifed(Clustered):
         self, sums: Sequence[Array], overall: Overall, rows: Rows, solved: Solved
     ) -> tuple[Array, Array]:
         refits, end = jackknife.Refits.of(solved), 1 + overall.directions.shape[-1]
-        found = [refits.squares(way[..., 1:end], way[..., end:], overall) for way in sums]
+        found = [
+            refits.squares(way[..., 1:end], way[..., end:], overall, self.unreported)
+            for way in sums
+        ]
         meat, df = self._combined(sums, [squares for squares, _ in found], overall)
         for _, is_lost in found:
             meat = only(~is_lost, meat)

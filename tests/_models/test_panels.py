@@ -288,3 +288,25 @@ def test_the_gradient_under_jit_with_traced_labels(x64):
     found = jax.jit(jax.grad(total, (0, 1, 2)))(X, Y, W, 7 * FIRM, YEAR)
     for ours, theirs in zip(found, jax.jit(jax.grad(by_dummies, (0, 1, 2)))(X, Y, W), strict=True):
         assert_allclose(ours, theirs, 1e-9, 1e-12)
+
+
+def test_a_level_that_one_cluster_holds_leaves_the_jackknife_whole():
+    year = np.where(np.arange(N) == 0, 9, YEAR)
+    f, without = (
+        jaxlsq.fit(
+            X[rows],
+            Y[rows],
+            absorb=(FIRM[rows], year[rows]),
+            cov=jaxlsq.Cluster(FIRM[rows], jackknife=True),
+        )
+        for rows in (slice(None), slice(1, None))
+    )
+    assert_allclose(f.covariance, without.covariance, 1e-9, equal_nan=False)
+    assert_allclose(f.fvalue, without.fvalue, 1e-9, equal_nan=False)
+
+
+def test_a_known_variance_of_y_says_nothing_of_the_first_stage():
+    f = jaxlsq.fit_iv(X, Y, 100 * C[:, 0], C[:, 1], cov="known")
+    first = WLS(C[:, 0], np.column_stack([np.ones(N), X, C[:, 1]])).fit()
+    assert_allclose(f.first_stage.statistic, first.tvalues[-1] ** 2, 1e-9)
+    assert "Within" not in str(jaxlsq.table([f]))

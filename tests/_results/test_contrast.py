@@ -144,8 +144,13 @@ def test_parameters_by_name():
     close(f[["b", "a"]].tvalue, model.tvalues[["b", "a"]])
     close(f.contrast("I(c**2) - g[T.q]").stderr, model.t_test("I(c ** 2) - g[T.q]").sd.item())
     weights = {"b": -1, "a": 1}
-    for given in weights, [weights], pd.Series(weights), pd.DataFrame([weights]):
+    every = pd.Series(weights).reindex(f.param_names[::-1], fill_value=0)
+    for given in weights, [weights], pd.Series(weights), pd.DataFrame([weights]), [every]:
         close(f.contrast(given).pvalue, model.t_test("a - b").pvalue)
+    with pytest.raises(ValueError, match="const"):
+        f.contrast(every.rename({"Intercept": "const"}))
+    with pytest.raises(ValueError, match="contradict"):
+        f.test("a, a - 1")
     with pytest.raises(KeyError, match=r"nothing is named 'd'.*Intercept, a"):
         f["d"]
 

@@ -1,6 +1,5 @@
 """Tables and plots of several fits."""
 
-import dataclasses
 import io
 import pickle
 
@@ -12,7 +11,6 @@ from matplotlib import pyplot
 from numpy.testing import assert_allclose
 
 import jaxlsq
-from jaxlsq._stages.solved import Absorbed
 
 pytestmark = pytest.mark.filterwarnings("error", "ignore::jaxlsq.FitWarning")
 
@@ -73,9 +71,7 @@ def test_what_a_fit_lacks_is_left_out_or_noted():
 
 def test_absorbed_terms_add_the_within_r2():
     within = FRAME[["a", "y"]] - FRAME.groupby("g")[["a", "y"]].transform("mean")
-    f, dummies = jaxlsq.ols("y ~ a - 1", within), smf.ols("y ~ a + g", FRAME).fit()
-    absorbed = Absorbed(*map(np.asarray, [3, 0, 1 - dummies.rsquared, True]))
-    f = dataclasses.replace(f, solved=f.solved._replace(absorbed=absorbed))
+    f, dummies = jaxlsq.ols("y ~ a | g", FRAME), smf.ols("y ~ a + g", FRAME).fit()
     assert jaxlsq.table([FITS[0], f]).statistics[1:3] == [
         ["R-squared", f"{MODELS[0].rsquared:.4f}", f"{dummies.rsquared:.4f}"],
         ["Within R-squared", "", f"{1 - dummies.ssr / (within.y**2).sum():.4f}"],
@@ -125,3 +121,12 @@ def test_the_plot_matches_parameters_by_name():
     for model, marks, bars in zip(MODELS, ax.lines[:2], ax.collections, strict=True):
         assert_allclose(marks.get_xdata(), model.params.reindex(names))
         assert_allclose(bars.get_segments()[0][:, 0], model.conf_int(0.1).loc["a"])
+
+
+def test_the_plot_leaves_out_what_the_data_do_not_determine():
+    a, b, y = np.random.default_rng(0).normal(size=(3, 30))
+    with pytest.warns(jaxlsq.FitWarning):
+        f = jaxlsq.fit(np.column_stack([a, a, b]), y)
+    points = np.concatenate([line.get_xdata() for line in jaxlsq.plot.coefficients(f).lines])
+    slope = np.linalg.lstsq(np.column_stack([b, a, np.ones(30)]), y)[0][0]
+    np.testing.assert_allclose(points[np.isfinite(points) & (points != 0)], [slope])

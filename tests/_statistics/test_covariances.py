@@ -8,6 +8,9 @@ import tracemalloc
 import jax
 import jax.numpy as jnp
 import numpy as np
+import pandas as pd
+import polars as pl
+import pyarrow as pa
 import pytest
 import statsmodels.api as sm
 from scipy import stats
@@ -225,3 +228,29 @@ def test_traced_labels_give_what_numpy_gives(x64):
         return [f.stderr for f in fits]
 
     assert_allclose(jax.jit(errors)(*map(jnp.asarray, (y, FIRM, TIME))), errors(y, FIRM, TIME))
+
+
+MONTHS = ["Jan", "Feb", "Mar", "Apr", "May", "Jun", "Jul"]
+
+
+@pytest.mark.parametrize(
+    "held",
+    [
+        lambda ordered: ordered,
+        pd.Series,
+        lambda ordered: pl.Series(list(ordered), dtype=pl.Enum(MONTHS)),
+        lambda ordered: pa.chunked_array([pa.array(ordered)]),
+    ],
+)
+def test_times_in_an_ordered_category_keep_its_order(held):
+    rng = np.random.default_rng(0)
+    A, b, time = rng.normal(size=(60, 2)), rng.normal(size=60), rng.choice([0, 1, 3, 4, 5, 6], 60)
+    months = held(pd.Categorical.from_codes(time, MONTHS, ordered=True))
+    expected = fit(A, b, cov=HAC(1, time=time)).stderr
+    np.testing.assert_allclose(fit(A, b, cov=HAC(1, time=months)).stderr, expected, 1e-12)
+
+
+def test_decayed_residuals_are_not_shown_as_chi_squared():
+    A, b = np.random.default_rng(0).normal(size=(2, 40))
+    assert "Residual chi" in str(fit_rolling(A, b, window=10, cov="known")[-1].summary())
+    assert "Residual chi" not in str(fit_rolling(A, b, halflife=10, cov="known")[-1].summary())
