@@ -27,10 +27,9 @@ from .._statistics.wald import FStatistic
 from .._statistics.whitening import less_means, whiten
 from .._status import Status
 from .deletions import Explicit
-from .effects import Solver
 from .instruments import second_stage
 from .partialling import Nuisance, length, mean
-from .remainder import Remainder, Removed, solver_for, usable
+from .remainder import Remainder, Removed, Terms, usable
 
 
 class Panel(NamedTuple):
@@ -67,12 +66,12 @@ class PanelJob:
             own = trees.with_axis(nuisance.replace(target_weights=None), axes)
             return without_targets(self(run.over(apart), own), axes + 1)
 
-        step = functools.partial(self._of_tile, _shared_solver(source, nuisance))
+        step = functools.partial(self._of_tile, _shared(run, nuisance))
         work = Work(0, tiles=sizes.ABSORBED_TILES)
         return run.over(source.replace(in_place=False)).map(step, nuisance, work=work)
 
-    def _of_tile(self, solver: Solver | None, run: Runner, nuisance: Nuisance) -> Panel:
-        left = Remainder.of(run, nuisance, solver, self.cov)
+    def _of_tile(self, shared: Terms | None, run: Runner, nuisance: Nuisance) -> Panel:
+        left = Remainder.of(run, nuisance, shared, self.cov)
         explicit = None
         if self.implicit is not None:
             explicit = Explicit.of(run, nuisance, left.basis, left.weights, self.implicit)
@@ -95,14 +94,14 @@ class PanelJob:
         return Panel(solved, left.removed(solved), first)
 
 
-def _shared_solver(source: Dense, nuisance: Nuisance) -> Solver | None:
-    """One for all the tiles on the host, if they all have the same levels and weights."""
-    rows, axes = source.rows, len(source.batch)
-    if not nuisance.codes or is_jax(rows.X) or rows.drop is not Drop.NOTHING or axes != 1:
+def _shared(run: Runner, nuisance: Nuisance) -> Terms | None:
+    """Those of all the tiles on the host, if they all have the same terms and weights."""
+    rows, axes = run.source.rows, len(run.source.batch)
+    if is_jax(rows.X) or rows.drop is not Drop.NOTHING or axes != 1:
         return None
     if any(len(a) > 1 for a in trees.leaves((rows.weights, nuisance))):
         return None
-    return solver_for(nuisance, nuisance.row_weights(rows), rows.dtype)
+    return Terms.of(run, nuisance, nuisance.row_weights(rows))
 
 
 class _Tile(NamedTuple):

@@ -45,6 +45,22 @@ def usable(w: Array | None) -> Array | None:
     return None if w is None else finite(w)[..., None, :]
 
 
+class Terms(NamedTuple):
+    """The effects and controls, made ready to be taken from any column."""
+
+    solver: Solver | None
+    basis: Basis | None
+
+    @classmethod
+    def of(cls, run: Runner, nuisance: Nuisance, w: Array | None) -> Terms:
+        """For the `Nuisance.row_weights` w."""
+        solver = solver_for(nuisance, w, run.source.rows.dtype) if nuisance.codes else None
+        if nuisance.controls is None:
+            return cls(solver, None)
+        has_constant = nuisance.has_constant(run.source.spec)
+        return cls(solver, Basis.of(run, nuisance.controls, w, intercept=has_constant))
+
+
 class Remainder(NamedTuple):
     """What the effects and controls leave of a tile. Its design has an axis for the targets."""
 
@@ -65,20 +81,17 @@ class Remainder(NamedTuple):
     places: list[slice]  # of each factor among the effects
 
     @classmethod
-    def of(cls, run: Runner, nuisance: Nuisance, solver: Solver | None, cov: Kind) -> Remainder:
+    def of(cls, run: Runner, nuisance: Nuisance, shared: Terms | None, cov: Kind) -> Remainder:
         rows, spec = run.source.rows, run.source.spec
         xp, weights = namespace(rows.X), nuisance.row_weights(rows)
         w, one = usable(weights), xp.ones((*[1] * len(run.source.batch), 1), np.int32)
         given = [a for a in (rows.X, nuisance.instruments, rows.Y) if a is not None]
         blocks = [Columns.of(a, w, rows.dtype) for a in given]
-        basis, has_constant = None, nuisance.has_constant(spec)
-        if nuisance.controls is not None:
-            basis = Basis.of(run, nuisance.controls, weights, intercept=has_constant)
+        solver, basis = shared or Terms.of(run, nuisance, weights)
         controls = None if basis is None else basis.columns(w)
         count, present, places = counting.Count(0 * one, 0 * one, ()), list[Array](), list[slice]()
 
-        if nuisance.codes:
-            solver = solver or solver_for(nuisance, weights, rows.dtype)
+        if solver is not None:
             count, present, places = _counted(solver.levels, nuisance, run.source, cov)
             blocks = partialling.less_effects(blocks + ([controls] if controls else []), solver)
             controls = controls and blocks.pop()
@@ -102,7 +115,7 @@ class Remainder(NamedTuple):
             status=status_where((~is_sure, Status.NOT_CONVERGED), (~is_valid, Status.INVALID_DATA)),
             rank=rank,
             nested=count.nested,
-            has_constant=one * has_constant > 0,
+            has_constant=one * nuisance.has_constant(spec) > 0,
             blocks=blocks,
             basis=basis,
             controls=controls,
