@@ -7,6 +7,7 @@ lazy import jax.numpy as jnp
 
 from .arrays import Array, broadcast, is_jax, namespace
 from .loops import while_loop
+from .reductions import flat_slots
 
 # Greater than any code, for the minimum over no rows.
 NONE = np.iinfo(np.int32).max
@@ -52,8 +53,8 @@ def _cells(
 ) -> tuple[tuple[int, ...], np.ndarray, np.ndarray]:
     """The batch; then the place of each value among the levels of all of it, and the values."""
     shape = broadcast(values.shape, codes.shape)
-    if (count := math.prod(shape[:-1])) != 1:
-        codes = codes + size * np.arange(count).reshape(*shape[:-1], 1)
+    if math.prod(shape[:-1]) != 1:
+        codes = flat_slots(codes, shape[:-1], size)
     # `bincount` would copy a view that cannot be written to.
     whole = values if values.shape == shape else np.broadcast_to(values, shape)
     return shape[:-1], np.ravel(codes), np.ravel(whole)

@@ -111,7 +111,7 @@ class SumsByCode:
         shape = broadcast(codes.shape, *(column.shape for column in columns))
         if self._totals is None:
             self._totals = np.zeros((len(columns), *shape[:-1], self.bound))
-        slots = _slots(codes, shape[:-1], self.bound)
+        slots = flat_slots(codes, shape[:-1], self.bound)
         for total, column in zip(self._totals, columns, strict=True):
             terms = np.broadcast_to(column.astype(total.dtype, copy=False), shape)
             np.add.at(total.reshape(-1), slots, terms.ravel())
@@ -123,7 +123,7 @@ class SumsByCode:
         return np.moveaxis(self._totals.astype(dtype, copy=False), 0, -2)
 
 
-def _slots(codes: Array, batch: tuple[int, ...], bound: int) -> np.ndarray:
+def flat_slots(codes: Array, batch: tuple[int, ...], bound: int) -> np.ndarray:
     """Where each of the `codes` `[..., n]` falls in a flattened array `[*batch, bound]`."""
     return np.ravel(codes + bound * np.arange(math.prod(batch)).reshape(*batch, 1))
 
@@ -137,7 +137,7 @@ def largest_by_code(values: Array, codes: Array, bound: int) -> Array:
             values, codes
         )
     largest = np.zeros((*batch, bound), values.dtype)
-    np.maximum.at(largest.reshape(-1), _slots(codes, batch, bound), np.ravel(values))
+    np.maximum.at(largest.reshape(-1), flat_slots(codes, batch, bound), np.ravel(values))
     return largest
 
 
