@@ -150,11 +150,13 @@ def fit_panel(
     given_rows = None if counts is not None else rows_given(call.n, solved.status)
     if solved.absorbed is None:
         return Fit(solved, about, given_rows)
-    about = about.replace(factors=levels.names, levels=levels.levels, endogenous=endogenous)
     about = about.replace(
-        instruments=0 if nuisance.instruments is None else nuisance.instruments.shape[-1]
+        factors=levels.names,
+        levels=levels.levels,
+        endogenous=endogenous,
+        instruments=0 if nuisance.instruments is None else nuisance.instruments.shape[-1],
+        controls=column_names(controls),
     )
-    about = about.replace(controls=column_names(controls))
     return PanelFit(solved, about, given_rows, removed, first)
 
 
