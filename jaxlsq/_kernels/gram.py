@@ -56,6 +56,8 @@ def block_rows(X: Array, Y: Array) -> int:
     """The most rows that `moments` should be given at once."""
     if is_jax(X):
         is_serial = is_fused(X, Y)
+    elif X.shape[-1] == Y.shape[-1] == 1 and X.shape[-2] > sizes.PRODUCT_ROWS:
+        return sizes.SINGLE_COLUMN_ROWS
     else:
         is_narrow = X.shape[-1] + Y.shape[-1] <= sizes.SHORT_BLOCK_COLUMNS
         is_serial = is_narrow and X.shape[-2] > sizes.SHORT_ROWS

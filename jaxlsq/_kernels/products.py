@@ -33,15 +33,23 @@ def matmul(A: Array, B: Array) -> Array:
 
 
 def _thin_product(A: Array, B: Array, order: Literal["C", "F"] = "C") -> Array:
-    """`A B`. If B is small, in blocks for which BLAS starts no threads to contend with ours."""
+    """`A B`. If B is thin, in blocks for which BLAS starts no threads to contend with ours."""
+    if 0 < A.size < B.size:
+        return _thin_product(B.mT, A.mT, "F" if order == "C" else "C").mT
     out = np.empty((len(A), B.shape[1]), np.result_type(A, B), order)
     height, whole = sizes.UNTHREADED_PRODUCT // B.size, 0
-    if sizes.ACROSS_BATCH <= height < len(A):
+    if min(B.shape) <= sizes.THREADED_COLUMNS and sizes.PRODUCT_BLOCK <= height < len(A):
         whole = len(A) // height * height
         A_blocks, blocks = (a[:whole].reshape(-1, height, a.shape[1]) for a in (A, out))
         np.matmul(A_blocks, B, out=blocks)
     np.matmul(A[whole:], B, out=out[whole:])
     return out
+
+
+def minus_product(C: Array, A: Array, B: Array) -> Array:
+    """`C − A B`, for a C no larger than the product. NumPy writes it over that product."""
+    product = matmul(A, B)
+    return C - product if is_jax(C, product) else np.subtract(C, product, out=product)
 
 
 def cross(A: Array, B: Array) -> Array:

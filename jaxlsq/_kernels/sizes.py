@@ -61,6 +61,9 @@ THREADED_COLUMNS = 32
 # Rows in one matrix product, and the most that a CPU's library adds one after another. Blocks have
 # the second number of rows for each column if that is more, so that adding them up stays cheap.
 PRODUCT_ROWS, PRODUCT_ASPECT = 512, 2
+# NumPy's rows in one block of a single column and target. Such short sums cost it little more, and
+# spare a slope near zero the second rung.
+SINGLE_COLUMN_ROWS = 64
 # Rows in one block of the gradient of a Newton step. Up to twice as many are left whole.
 GRADIENT_ROWS = 64
 # Terms that a scatter adds into one slot.
@@ -98,7 +101,9 @@ MAX_TABLE_WIDTH = 4096
 # Up to this many columns, BLAS is faster on short blocks, for which it starts no threads.
 SHORT_BLOCK_COLUMNS = 32
 # BLAS starts no threads, which would contend with ours, for products of up to so many terms.
-UNTHREADED_PRODUCT, UNTHREADED_DOT = 2**17, 10_000
+UNTHREADED_PRODUCT, UNTHREADED_DOT = 2**18, 10_000
+# Blocks of fewer rows than this would cost more than those threads do.
+PRODUCT_BLOCK = 8
 # NumPy inverts a larger triangle by halves, since it would take it for a full matrix.
 INVERTED_COLUMNS = 32
 # Up to this many entries, a NumPy call costs the same whatever it does.

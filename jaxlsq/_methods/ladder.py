@@ -116,10 +116,8 @@ class Ladder:
             solved, flags = run.call(_by_rows, with_root=keep is Keep.COVARIANCE)
             return solved.trimmed(keep), flags
         # Without refinement, only a residual can need the second rung.
-        has_second = self.goal is Goal.PROMISE or (
-            self.goal is Goal.HALF_DIGITS and source.spec.keep > Keep.COEF
-        )
-        has_second = has_second and source.rereads
+        is_refined = self.goal is not Goal.HALF_DIGITS
+        has_second = (is_refined or source.spec.keep > Keep.COEF) and source.rereads
         if self.last == 1:
             solved, needs, _ = run.call(_first_rung, goal=self.goal, keep=keep, hands_on=False)
             return solved, run.read(needs) >= (Need.RSS if has_second else Need.STEP)

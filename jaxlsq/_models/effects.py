@@ -139,7 +139,8 @@ class Solver:
 
         def schur(effects: Array) -> Array:
             u = levels.fitted(effects, 1)
-            return levels.sums(u - at_rows(levels.sums(u, 0, 1) / weight, levels.codes[0]), 1)
+            # In this order NumPy subtracts in place.
+            return -levels.sums(at_rows(levels.sums(u, 0, 1) / weight, levels.codes[0]) - u, 1)
 
         may_factor = self._may_factor()
         root = self._dense_root() if may_factor and state.is_behind else None

@@ -15,12 +15,14 @@ import numpy as np
 
 from .._kernels import sizes, trees
 from .._kernels.arrays import Array, constant, finite, is_jax, join, lift, namespace, nonzero, only
-from .._kernels.products import dot, matmul, norm
+from .._kernels.products import dot, matmul, minus_product, norm
 from .._kernels.trees import static
+from .._methods.ladder import Ladder
 from .._methods.solve import METHODS, solve
 from .._runners.runner import Runner
 from .._runners.threads import in_threads
 from .._sources.dense import Dense
+from .._stages.error import Goal
 from .._stages.rows import Rows, may_hold_nan
 from .._stages.solved import Solved
 from .._stages.spec import Keep, Spec
@@ -36,6 +38,8 @@ INPUT_NOISE = 4
 MAX_CUTOFF = 2.0**-10
 # A control this many times its usual distance from its median shapes the basis no further.
 OUTLYING = 64
+# Only what a regression on the basis leaves is used, so its small coefficients need no refinement.
+PROJECTION = Ladder(Goal.FITTED, slack=16)
 
 
 @trees.register
@@ -267,11 +271,11 @@ def less_controls(
     found = []
     for block in blocks:
         rows = Rows(Q, block.values.mT, None if w is None else w[..., 0, :], dtype)
-        solved = solve(run.over(Dense(rows, spec)), METHODS["auto"])
+        solved = solve(run.over(Dense(rows, spec)), PROJECTION)
         coef = finite(solved.coef)
         # The columns of Q are about orthonormal, so the coefficients measure what is taken away.
         noise = dot(abs(constant(coef)), (controls.noise + share * unit)[..., None, :])
-        values = block.values - matmul(coef, Q.mT)
+        values = minus_product(block.values, coef, Q.mT)
         values = values if w is None else finite(values)  # A dropped row may overflow.
         found.append(block._replace(values=values, noise=block.noise + noise, coef=coef))
     return found, solved.factor.rank[..., 0] - is_blank.sum(-1, dtype=np.int32)

@@ -32,9 +32,10 @@ class Host(NamedTuple):
     is_tile: bool = False  # whether the choice to compile was made for the job that it is part of
     # Set if the source is more than a tile, so that a compiled stage has to loop over it.
     loops: Work | None = None
+    tiles: int = 1  # that its job takes at once; steps that only sum do not cut them up again
 
     def over(self, source: HostSource) -> Host:
-        return Host(source, self.compiles, self.is_tile)
+        return self._replace(source=source, loops=None)
 
     def call[T](self, stage: Callable[..., T], *given: Any, **static: Any) -> T:
         if not self.compiles:
@@ -65,11 +66,13 @@ class Host(NamedTuple):
         return self._visit(step, self.source.pieces(chosen, work, large), out, given, work)
 
     def _takes_whole(self, work: Work, large: bool) -> bool:
-        return self.source.in_place if large else self.source.is_one_tile(work)
+        if large:
+            return self.source.in_place
+        return self.source.is_one_tile(work._replace(tiles=self.tiles) if work.sums_only else work)
 
     def _whole[T](self, step: Step[T], given: Any, work: Work, large: bool) -> T:
         if not large:
-            results = step(Host(self.source, is_tile=self.is_tile), *given)
+            results = step(Host(self.source, is_tile=self.is_tile, tiles=work.tiles), *given)
         else:
             with at_once(device_for_numpy()):
                 run = Host(self.source, compiles=True, is_tile=True, loops=work)
@@ -91,7 +94,7 @@ class Host(NamedTuple):
 
         def solve(piece: Piece) -> T:
             loops = work if piece.loops else None
-            run = Host(piece.load(buffers), piece.compiles, is_tile=True, loops=loops)
+            run = Host(piece.load(buffers), piece.compiles, is_tile=True, loops=loops, tiles=work.tiles)
             return step(run, *pick(given, out.batch, piece.picked))
 
         def visit(piece: Piece) -> None:

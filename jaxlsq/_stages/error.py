@@ -72,6 +72,7 @@ class Goal(enum.Enum):
     """How good an answer from the normal equations has to be."""
 
     PROMISE = enum.auto()  # as good as that of QR
+    FITTED = enum.auto()  # that good in its fitted values, with no care for a small coefficient
     HALF_DIGITS = enum.auto()  # within √eps, with no refinement
     DESCENT = enum.auto()  # good enough for one step of an iteration, which mends the rest
 
@@ -151,6 +152,8 @@ def judge(solved: Solved, bounds: Bounds, spec: Spec, goal: Goal, summing: Summi
     error, terms = gamma * bounds.gain * bounds.magnitude, (bounds.scaled_coef, bounds.peak_vif)
     if goal is Goal.HALF_DIGITS:
         done = usable = usable & (error <= allowance(spec.eps**-0.5, *terms, residual))
+    elif goal is Goal.FITTED:
+        done = error <= PROMISE * bounds.total
     else:
         done = (error <= allowance(PROMISE, *terms, residual)) & (bounds.inflation <= MAX_INFLATION)
         # Digits of a coefficient far below its standard error are not worth a second pass.
