@@ -4,7 +4,7 @@ import dataclasses
 import functools
 import numbers
 import warnings
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -14,7 +14,6 @@ from .._inputs.formula_parts import split_formula
 from .._inputs.frames import with_index
 from .._inputs.labels import NO_LABELS, Labels
 from .._inputs.named_columns import is_single
-from .._inputs.numbering import number
 from .._inputs.options import CovOption
 from .._inputs.series import Span
 from .._inputs.side_conditions import SideOptions
@@ -30,7 +29,7 @@ from .panels import fit_panel
 from .regression import fit
 from .rolling import fit_rolling
 lazy from .._inputs.formula import Columns, Expansion
-lazy from .._inputs.parsing import terms_of
+lazy from .._inputs.panel_terms import PanelTerms, check_options
 
 
 def ols(
@@ -92,15 +91,7 @@ def ols(
         raise TypeError("by must name one or more columns of the frame")
     is_windowed = window is not None or halflife is not None
     parts = split_formula(formula)
-    is_panel = bool(parts.factors) or parts.first_stage is not None
-    if is_panel and (by or is_windowed or "absorb" in options):
-        raise ValueError("a formula with '|' or '[d ~ z]' takes no by, window, halflife or absorb")
-    if (by or is_windowed) and (refused := {"absorb", "controls", "counts"} & set(options)):
-        raise ValueError(f"by, window and halflife take no {' or '.join(sorted(refused))}")
-    if parts.first_stage is not None and (
-        refused := {"ridge", *SideOptions._fields} & set(options)
-    ):
-        raise ValueError(f"a formula with instruments takes no {' or '.join(sorted(refused))}")
+    check_options(parts, options, is_split=bool(by) or is_windowed)
     if time is not None and not is_windowed:
         raise ValueError("time has no effect without window or halflife")
     ways = cov.labels if isinstance(cov, Cluster | HAC) else ()
@@ -112,14 +103,11 @@ def ols(
 
     keys = {name: column(name) for name in by}
     named = [targets] if isinstance(targets, str) else targets
-    limit = Limit.of(max_columns, columns.rows)
-    endogenous, instruments = (
-        terms_of(side, limit) if side else (set(), set()) for side in parts[-2:]
-    )
+    panel = PanelTerms.of(parts, Limit.of(max_columns, columns.rows))
     reserved = [
         name for name in (weights, options.get("counts"), time, *ways, *by) if isinstance(name, str)
     ]
-    reserved += set().union(*parts.factors.values(), endogenous[1], instruments[1])
+    reserved += panel.columns if panel else ()
     expand = functools.partial(
         Expansion.parse,
         columns=columns,
@@ -146,17 +134,9 @@ def ols(
         if isinstance(counts, np.ndarray) and counts.shape == wanted.shape:
             wanted &= counts > 0
     X = expansion.learn(columns, wanted)
-    if is_panel:
-        # A level gets a column only if it has a row that counts, in both stages.
-        counted = wanted & ~np.isnan(X).any(-1)
-        for name in set().union(*parts.factors.values()) if expansion.state().levels else ():
-            counted &= number(name, column(name)).codes >= 0
-        if parts.first_stage is not None:
-            Z = (first := expand(parts.first_stage)).learn(columns, counted)
-            options["instruments"] = Z[:, list(_positions(first.terms, instruments[0]))]
-            counted &= ~np.isnan(Z).any(-1)
-        if expansion.state().levels and (wanted & ~counted & ~np.isnan(X).any(-1)).any():
-            X = (expansion := expand(parts.regression)).learn(columns, counted)
+    if panel is not None:
+        expansion, X, more = panel.read(expand, columns, expansion, X, wanted)
+        options |= more
     if isinstance(cov, Cluster | HAC):
         cov = cov.with_labels(column)
 
@@ -165,18 +145,12 @@ def ols(
     options |= {"intercept": expansion.intercept, "weights": weights}
     sides = SideOptions(**{name: options[name] for name in SideOptions._fields if name in options})
     options |= sides.by_position(expansion.features)
-    if is_panel:
-        absorb = {name: {own: column(own) for own in each} for name, each in parts.factors.items()}
-        options |= {
-            "absorb": absorb or None,
-            "sides": SideOptions(*map(options.pop, SideOptions._fields)),
-        }
-    if parts.first_stage is not None:
-        options["endogenous"] = _positions(expansion.terms, endogenous[0])
+    if panel is not None:
+        options["sides"] = SideOptions(*map(options.pop, SideOptions._fields))
 
     def solve(cov: CovOption) -> Fit:
         given: dict[str, Any] = options | {"cov": cov}
-        if is_panel:
+        if panel is not None:
             return fit_panel(X, y, NO_LABELS, {}, **given)
         if not is_windowed:
             return fit_groups(X, y, keys, **given) if by else fit(X, y, **given)
@@ -197,12 +171,6 @@ def ols(
         columns.source.backend,
     )
     return dataclasses.replace(result, about=result.about.replace(labels=labels, by=by))
-
-
-def _positions(terms: Mapping[str, Sequence[str]], chosen: Collection[str]) -> tuple[int, ...]:
-    """Where the features of the `chosen` terms lie among those of all."""
-    owners = [term for term, features in terms.items() for _ in features]
-    return tuple(j for j, term in enumerate(owners) if term in chosen)
 
 
 def _is_deficient(result: Fit) -> bool:

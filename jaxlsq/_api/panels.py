@@ -131,8 +131,6 @@ def fit_panel(
     call = read_call("fit", X, y, sides=sides, beside_jax=beside_jax, **options)
     if instruments is not None and not endogenous:
         raise ValueError("endogenous must have at least one column")
-    if instruments is not None and isinstance(call.cov, Jackknifed):
-        raise ValueError("jackknife=True is not available with instruments")
     if counts is not None and isinstance(call.cov, HAC):
         raise ValueError("with counts, HAC needs time=, since repeated rows have no order")
     call, nuisance, levels = read_nuisance(
@@ -164,7 +162,8 @@ def _implicit(call: Call, nuisance: Nuisance) -> tuple[int, ...] | None:
     """`PanelJob.implicit`."""
     cov, clusters, counts = call.cov, call.data.clusters, nuisance.sizes
     is_jackknife = isinstance(cov, Jackknifed)
-    if not nuisance.absorbs or not (is_jackknife or (isinstance(cov, HC) and cov.variant > 1)):
+    uses_leverage = isinstance(cov, HC) and cov.variant > 1
+    if not (is_jackknife or (uses_leverage and nuisance.absorbs)):
         return None
 
     def is_nested(j: int) -> bool:

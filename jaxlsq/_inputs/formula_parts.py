@@ -18,6 +18,10 @@ class Parts(NamedTuple):
     endogenous: str = ""
     instruments: str = ""
 
+    @property
+    def is_panel(self) -> bool:
+        return bool(self.factors) or self.first_stage is not None
+
 
 def split_formula(formula: Any) -> Parts:
     if not isinstance(formula, str):

@@ -162,7 +162,8 @@ def parse(
         try:
             parsed = formulaic.Formula(text, _parser=parser)
         except (FormulaicError, SyntaxError) as error:
-            raise ValueError(f"cannot parse the formula: {aliases.reveal(str(error))}") from None
+            reason = re.sub(r"\x1b\[[\d;]*m", "", str(error))  # Colours are noise in a log.
+            raise ValueError(f"cannot parse the formula: {aliases.reveal(reason)}") from None
         found = getattr(parsed, "lhs", []), getattr(parsed, "rhs", parsed)
         if not all(isinstance(side, formulaic.SimpleFormula | list) for side in found):
             raise ValueError(f"a formula in several parts is not supported, got {formula!r}")

@@ -48,8 +48,9 @@ def _thin_product(A: Array, B: Array, order: Literal["C", "F"] = "C") -> Array:
 
 def minus_product(C: Array, A: Array, B: Array) -> Array:
     """`C − A B`, for a C no larger than the product. NumPy writes it over that product."""
-    product = matmul(A, B)
-    return C - product if is_jax(C, product) else np.subtract(C, product, out=product)
+    if isinstance(product := matmul(A, B), np.ndarray) and isinstance(C, np.ndarray):
+        return np.subtract(C, product, out=product)
+    return C - product
 
 
 def cross(A: Array, B: Array) -> Array:

@@ -128,19 +128,6 @@ def flat_slots(codes: Array, batch: tuple[int, ...], bound: int) -> np.ndarray:
     return np.ravel(codes + bound * np.arange(math.prod(batch)).reshape(*batch, 1))
 
 
-def largest_by_code(values: Array, codes: Array, bound: int) -> Array:
-    """`[..., bound]`: the largest of 0 and the `values` with each code. Both are `[..., n]`."""
-    batch = codes.shape[:-1]
-    if is_jax(values, codes):
-        zeros = jnp.zeros(bound, values.dtype)
-        return jnp.vectorize(lambda v, c: zeros.at[c].max(v), signature="(n),(n)->(m)")(
-            values, codes
-        )
-    largest = np.zeros((*batch, bound), values.dtype)
-    np.maximum.at(largest.reshape(-1), flat_slots(codes, batch, bound), np.ravel(values))
-    return largest
-
-
 def ranks(codes: np.ndarray, axis: int) -> np.ndarray:
     """The distinct `codes` along `axis`, numbered from 0 in their order."""
     order, found = codes.argsort(axis), np.empty(codes.shape, np.int32)

@@ -65,26 +65,44 @@ class Explicit(NamedTuple):
             return self.shares
         return self.shares + dot(self.columns, self.columns)[..., None, :]
 
-    def spread(self, run: Runner, source: Dense, solved: Solved, kind: Jackknifed) -> Spread:
+    def spread(
+        self,
+        run: Runner,
+        source: Dense,
+        solved: Solved,
+        kind: Jackknifed,
+        instruments: Array | None,
+    ) -> Spread:
         """That of `solved`, from the fit that has these columns too, with coefficients of 0."""
-        if self.columns is None:
+        parts = self.columns, instruments
+        if not (more := [part for part in parts if part is not None]):
             return spread_of(run.over(source), solved, kind)
-        factor, m = solved.factor, self.columns.shape[-1]
-        assert factor.root is not None
-        (p, q), xp = factor.root.shape[-2:], namespace(self.columns)
-        unit = identity_like(xp.zeros((*[1] * solved.status.ndim, m, m), solved.coef.dtype))
-        root = join([pad(factor.root, -1, after=m), pad(unit, -1, before=q)], -2, core=2)
-        ridge = solved.ridge
-        wider = solved._replace(
-            coef=pad(solved.coef, -1, after=m),
-            factor=factor._replace(root=root, identified=None),
-            ridge=None
-            if ridge is None
-            else pad(xp.broadcast_to(ridge, (*ridge.shape[:-1], p)), -1, after=m),
-            face=solved.face and solved.face._replace(signs=pad(solved.face.signs, -1, after=m)),
-        )
-        rows = source.rows.replace(X=join([source.rows.X, self.columns], core=2))
-        kind = dataclasses.replace(kind, unreported=m)
+        unreported, last = (0 if part is None else part.shape[-1] for part in parts)
+        kind = dataclasses.replace(kind, unreported=unreported, instruments=last)
+        rows = source.rows.replace(X=join([source.rows.X, *more], core=2))
+        wider = _widened(solved, unreported + last)
         found = spread_of(run.over(source.replace(rows=rows)), wider, kind)
         assert found.meat is not None and found.variances is not None
-        return found._replace(meat=found.meat[..., :q, :q], variances=found.variances[..., :p])
+        own = slice(found.meat.shape[-1] - unreported - last)
+        variances = found.variances[..., : solved.coef.shape[-1] + solved.has_intercept]
+        return found._replace(meat=found.meat[..., own, own], variances=variances)
+
+
+def _widened(solved: Solved, m: int) -> Solved:
+    """With m more columns, which are orthonormal already."""
+    factor, ridge, centre = solved.factor, solved.ridge, solved.factor.centre
+    assert factor.root is not None
+    (p, q), xp = factor.root.shape[-2:], namespace(solved.coef)
+
+    def longer(a: Array) -> Array:
+        return pad(xp.broadcast_to(a, (*a.shape[:-1], p)), -1, after=m)
+
+    unit = identity_like(xp.zeros((*[1] * solved.status.ndim, m, m), solved.coef.dtype))
+    root = join([pad(factor.root, -1, after=m), pad(unit, -1, before=q)], -2, core=2)
+    centre = centre and centre._replace(shift=longer(centre.shift), offset=longer(centre.offset))
+    return solved._replace(
+        coef=longer(solved.coef),
+        factor=factor._replace(root=root, identified=None, centre=centre),
+        ridge=None if ridge is None else longer(ridge),
+        face=solved.face and solved.face._replace(signs=longer(solved.face.signs)),
+    )

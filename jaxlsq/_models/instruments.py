@@ -3,7 +3,7 @@
 The first stage splits the endogenous columns into `D = D̂ + V`, where V is orthogonal to X and the
 instruments. The estimate β is that of y on `[X D̂]`, but the errors are `u = y − [X D] β`.
 Regressing `y − V β_D` on `[X D̂]` gives the same β, and has u for its residual. So every covariance
-of that regression is the right one as it stands.
+of that regression is the right one as it stands, but for the jackknife, which fits both again.
 """
 
 from collections.abc import Callable
@@ -11,12 +11,14 @@ from typing import NamedTuple
 
 import numpy as np
 
+from .._kernels import trees
 from .._kernels.arrays import Array, constant, finite, join, namespace, only
 from .._kernels.products import matmul
 from .._sources.dense import Dense
 from .._stages.solved import Solved
 from .._stages.spec import Keep
 from .._statistics import prediction, wald
+from .._statistics.whitening import less_means, whiten
 from .._status import Status
 from .partialling import CONTROLS_NOISE, INPUT_NOISE, Columns, length, mean
 
@@ -25,6 +27,7 @@ class SecondStage(NamedTuple):
     source: Dense
     first: wald.FStatistic  # [..., 1, d]: that the instruments explain nothing of each column
     status: Array  # [..., 1]: any fault of the first stage but its rank, which does no harm
+    basis: Callable[[], Array]  # gives `[..., n, m]`: X and the instruments, made orthonormal
 
 
 def second_stage(
@@ -59,7 +62,13 @@ def second_stage(
     status = only(first.status > Status.RANK_DEFICIENT.value, first.status, 0).max(
         -1, keepdims=True
     )
-    return SecondStage(second.replace(rows=second.rows.replace(Y=Y)), first_stage, status)
+
+    def basis() -> Array:
+        design = first._replace(factor=trees.map(lambda a: a[(*before, 0)], first.factor))
+        return finite(whiten(design, less_means(design, W)))
+
+    before = (slice(None),) * len(source.batch)
+    return SecondStage(second.replace(rows=second.rows.replace(Y=Y)), first_stage, status, basis)
 
 
 def _without_rounding(D: Array, V: Array, w: Array | None, intercept: bool) -> tuple[Array, Array]:

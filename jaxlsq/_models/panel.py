@@ -76,14 +76,20 @@ class PanelJob:
         if self.implicit is not None:
             explicit = Explicit.of(run, nuisance, left.basis, left.weights, self.implicit)
         tile, first = _Tile(run, self, nuisance, left, explicit), None
-        reduced, status = tile.reduced(), left.status
+        reduced, status, basis = tile.reduced(), left.status, None
+        second = reduced
         if left.instruments is not None:
             # Only the variance of y can be known.
             cov = "classical" if self.cov == "known" else self.cov
             stages = tile.solve, functools.partial(tile.with_covariance, cov)
-            reduced, first, own = second_stage(reduced, left.instruments, self.endogenous, *stages)
+            second, first, own, basis = second_stage(
+                reduced, left.instruments, self.endogenous, *stages
+            )
             status = namespace(own).maximum(status, own)
-        solved = tile.with_covariance(self.cov, reduced, tile.solve(reduced))
+        if basis is not None and isinstance(self.cov, Jackknifed):
+            solved = tile.with_covariance(self.cov, reduced, tile.solve(second), basis())
+        else:
+            solved = tile.with_covariance(self.cov, second, tile.solve(second))
         solved = tile.with_shares(solved).with_status(status)
         if first is not None:  # Two stages maximise no likelihood.
             unknown = namespace(solved.coef).full(
@@ -148,7 +154,9 @@ class _Tile(NamedTuple):
             status_where((nobs < spec.min_obs[..., None], Status.TOO_FEW_ROWS))
         )
 
-    def with_covariance(self, cov: Kind, source: Dense, solved: Solved) -> Solved:
+    def with_covariance(
+        self, cov: Kind, source: Dense, solved: Solved, instruments: Array | None = None
+    ) -> Solved:
         """White's sums each row's own score, so there counts and absorbed leverage change r."""
         counts, run = self.nuisance.counts, self.run
         explicit, is_white = self.explicit, isinstance(cov, HC)
@@ -157,7 +165,7 @@ class _Tile(NamedTuple):
         ):
             return with_sandwich(run.over(source), solved, cov)
         if explicit is not None and isinstance(cov, Jackknifed):
-            return solved._replace(spread=explicit.spread(run, source, solved, cov))
+            return solved._replace(spread=explicit.spread(run, source, solved, cov, instruments))
         assert isinstance(cov, HC)
         rows, X = source.rows, source.rows.X[..., None, :, :]
         r = finite(prediction.residuals(solved, X, rows.Y.mT))

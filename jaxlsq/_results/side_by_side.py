@@ -13,6 +13,7 @@ from .._status import Status
 from .evaluation import evaluate
 from .fit import Fit
 from .lineup import Entry, Fits, choose_parameters, line_up
+from .panel_fit import WEAK_F, PanelFit
 from .report import STARS, Report, _has_lasso, _is_penalised, _number
 
 TITLE = "Estimates, with standard errors in parentheses"
@@ -158,6 +159,8 @@ def _notes(entries: Sequence[Entry]) -> Iterator[str]:
     for name, fit in entries:
         if (status := Status(int(fit.status))) != Status.OK:
             yield f"The status of {name} is {status.name}."
+        if isinstance(fit, PanelFit) and fit.first and (fit.first.statistic < WEAK_F).any():
+            yield f"The instruments of {name} are weak: a first-stage F is under {WEAK_F}."
         if _is_penalised(fit.solved) or _has_lasso(fit.solved):
             yield f"A penalty biases the estimates of {name}, so they have no stars."
 

@@ -94,7 +94,9 @@ class Host(NamedTuple):
 
         def solve(piece: Piece) -> T:
             loops = work if piece.loops else None
-            run = Host(piece.load(buffers), piece.compiles, is_tile=True, loops=loops, tiles=work.tiles)
+            run = Host(
+                piece.load(buffers), piece.compiles, is_tile=True, loops=loops, tiles=work.tiles
+            )
             return step(run, *pick(given, out.batch, piece.picked))
 
         def visit(piece: Piece) -> None:

@@ -8,16 +8,19 @@ and any penalty. Without that cluster the whitened parameters fall by the soluti
 T is the identity but for the factor's error, which must not be mistaken for what other clusters
 know. If `T − H_g` is singular, adding the projector on its null space picks one solution. All
 solutions agree on a parameter that is orthogonal to that space, and the others are *lost*.
+
+Under two-stage least squares the first stage is fitted again too. With A for the regressors, Z for
+the instruments, and P for the projection on Z, all without that cluster, `AᵀPA δ_g = −AᵀP r`.
 """
 
 from typing import NamedTuple
 
 import numpy as np
 
-from .._kernels.arrays import Array, choose, constant, namespace, only
+from .._kernels.arrays import Array, choose, constant, namespace, only, pad
 from .._kernels.factorisations import inverse_cholesky
 from .._kernels.loops import if_any
-from .._kernels.products import cross, diagonal, diagonal_matrix, dot, matmul
+from .._kernels.products import cross, diagonal, diagonal_matrix, dot, matmul, vecmat
 from .._stages.solved import Solved
 from .deletion import Deletion
 from .scores import Overall, Whitened
@@ -39,26 +42,31 @@ class Refits(NamedTuple):
         return cls(None if penalty is None else penalty[0], solved.failed)
 
     def squares(
-        self, scores: Array, triangles: Array, overall: Overall, unreported: int
+        self, scores: Array, triangles: Array, overall: Overall, unreported: int, instruments: int
     ) -> tuple[Array, Array]:
         """`Overall.squares` of each δ_g, and which of those entries are lost.
 
         `scores` are `[..., G, q]`, and `triangles` `[..., G, q(q + 1)/2]` the sums of `products`.
         The last `unreported` parameters are orthogonal to the rest, so losing them does no harm.
+        If there are `instruments`, so many more columns follow those.
         """
         xp, q = namespace(scores), scores.shape[-1]
         own = triangles[..., _places(q)]
         others = self._total(own)[..., None, :, :] - own
         others = choose(~self.failed, others, identity(others, q, others.ndim))
         is_risky = constant(diagonal(own)).sum(-1) > SAFE_LEVERAGE
+        if instruments:
+            others, scores = _projected(others, scores, unreported, instruments)
+            is_risky = is_risky | True  # Even a small cluster may hold all of a weak first stage.
         null = if_any(is_risky, lambda: _null_projector(others), lambda: xp.zeros_like(others))
         root = inverse_cholesky(others + null)
         shifts = dot(root, dot(root, scores[..., None], -2)[..., None, :])
+        shifts, null = pad(shifts, -1, after=instruments), pad(null, -2, after=instruments)
 
         outside = constant(matmul(overall.directions[..., None, :, :], null))
         is_lost = (dot(outside, outside) > np.finfo(scores.dtype).eps).any(-2)
         # A meat cannot say which combinations are lost, so it goes with the first parameter.
-        reported = is_lost[..., : is_lost.shape[-1] - unreported]
+        reported = is_lost[..., : is_lost.shape[-1] - unreported - instruments]
         whole = xp.broadcast_to(reported.any(-1, keepdims=True), (*is_lost.shape[:-1], q * q))
         return overall.squares(shifts), xp.concatenate([whole, is_lost], -1)[..., None, :]
 
@@ -67,6 +75,16 @@ class Refits(NamedTuple):
         total = own.sum(-3)
         total = total if self.penalty is None else total + cross(self.penalty, self.penalty)
         return total + diagonal_matrix((diagonal(total) == 0).astype(total.dtype))
+
+
+def _projected(others: Array, scores: Array, shared: int, instruments: int) -> tuple[Array, Array]:
+    """`AᵀPA` and `−AᵀP r`. The `shared` columns, before the last, are among both A and Z."""
+    stop = others.shape[-1] - instruments
+    A, Z = slice(stop), slice(stop - shared, None)
+    root = inverse_cholesky(others[..., Z, Z] + _null_projector(others[..., Z, Z]))
+    images = cross(root, others[..., Z, A])
+    residual = vecmat((scores - scores.sum(-2, keepdims=True))[..., Z], root)
+    return cross(images, images), vecmat(residual, images)
 
 
 def products(rows: Whitened) -> Array:

@@ -8,9 +8,9 @@ import dataclasses
 from collections.abc import Sequence
 
 from .._kernels.arrays import Array, namespace, nonzero, only
+from .._kernels.levels import level_minima
 from .._kernels.loops import fold
 from .._kernels.products import dot
-from .._kernels.reductions import largest_by_code
 from .._stages.rows import Rows
 from .._stages.solved import Solved
 from . import jackknife
@@ -83,6 +83,7 @@ class Jackknifed(Clustered):
     """A `Cluster` with `jackknife=True`. What the refits leave undetermined is NaN in its meat."""
 
     unreported: int = 0  # how many of the last parameters stand for absorbed terms
+    instruments: int = 0  # and how many after those are only instruments
 
     def __str__(self) -> str:
         return f"{super().__str__()} by the jackknife"
@@ -98,7 +99,9 @@ class Jackknifed(Clustered):
     ) -> tuple[Array, Array]:
         refits, end = jackknife.Refits.of(solved), 1 + overall.directions.shape[-1]
         found = [
-            refits.squares(way[..., 1:end], way[..., end:], overall, self.unreported)
+            refits.squares(
+                way[..., 1:end], way[..., end:], overall, self.unreported, self.instruments
+            )
             for way in sums
         ]
         meat, df = self._combined(sums, [squares for squares, _ in found], overall)
@@ -149,7 +152,7 @@ class Timed(Labelled):
         assert rows.clusters is not None
         xp, (_, times, pairs) = namespace(scores), rows.cluster_bounds
         group, time = (
-            largest_by_code(rows.clusters[..., way], rows.clusters[..., 2], pairs)[..., None, :]
+            level_minima(rows.clusters[..., way], rows.clusters[..., 2], pairs)[..., None, :]
             for way in (0, 1)
         )
 

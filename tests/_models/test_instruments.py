@@ -58,6 +58,40 @@ def test_agreement_with_linearmodels(absorbs, cov, theirs):
     assert_allclose(f.first_stage.pvalue, [test.pvalue for test in tests], 1e-7)
 
 
+@pytest.mark.parametrize(
+    ("options", "others"),
+    [
+        ({}, np.ones((N, 1))),
+        ({"intercept": False}, np.ones((N, 0))),
+        ({"absorb": GROUP}, np.eye(6)[GROUP]),
+        ({"absorb": CLUSTERS, "controls": X**2}, np.column_stack([np.eye(15)[CLUSTERS], X**2])),
+    ],
+)
+def test_the_jackknife_fits_both_stages_again(options, others):
+    # The last instrument varies in one cluster alone.
+    instruments = np.column_stack([Z, ERROR * (CLUSTERS == 0)])
+    targets, cov = np.column_stack([Y, Y + Z[:, 0] ** 2]), jaxlsq.Cluster(CLUSTERS, jackknife=True)
+
+    def estimate(weights):
+        regressors, every, y = (
+            np.sqrt(weights)[:, None] * np.column_stack(parts)
+            for parts in ([others, X, D], [others, X, instruments], [targets])
+        )
+        return np.linalg.lstsq(every @ np.linalg.lstsq(every, regressors)[0], y)[0]
+
+    f = jaxlsq.fit_iv(X, targets, D, instruments, weights=W, cov=cov, **options)
+    shifts = np.array([estimate(W * (g != CLUSTERS)) - estimate(W) for g in range(15)])
+    shifts = shifts[:, -len(f.param_names) :]
+    assert_allclose(f.stderr, np.sqrt(14 / 15 * (shifts**2).sum(0)), 1e-9)
+    assert_allclose(f[0].covariance, 14 / 15 * shifts[..., 0].T @ shifts[..., 0], 1e-8)
+
+
+def test_the_jackknife_is_undefined_if_one_cluster_holds_the_only_instrument():
+    cov = jaxlsq.Cluster(CLUSTERS, jackknife=True)
+    f = jaxlsq.fit_iv(X, Y, D[:, 0], Z[:, 0] * (CLUSTERS == 0), cov=cov)
+    assert f.status == Status.OK and np.isnan(f.stderr[-1])
+
+
 def test_a_batch_of_instruments_and_targets_with_gaps():
     instruments, targets = np.stack([Z, Z + Z**2]), np.column_stack([Y, Y + X[:, 0] ** 2])
     instruments[1, 3, 0], targets[5, 1] = np.nan, np.nan
@@ -84,10 +118,13 @@ def test_an_under_identified_model_is_flagged():
     assert np.isnan([f.stderr[-1] for f in fits]).all()
 
 
-def test_the_summary_notes_a_weak_instrument():
+def test_the_summary_and_the_table_note_a_weak_instrument():
     noise = np.random.default_rng(1).normal(size=N)
-    assert "instruments for d0 are weak" in repr(jaxlsq.fit_iv(X, Y, D[:, 0], noise).summary())
-    assert "weak" not in repr(jaxlsq.fit_iv(X, Y, D[:, 0], D[:, 0] + noise).summary())
+    weak, strong = (jaxlsq.fit_iv(X, Y, D[:, 0], z) for z in (noise, D[:, 0] + noise))
+    assert "instruments for d0 are weak" in repr(weak.summary())
+    assert "weak" not in repr(strong.summary())
+    notes = jaxlsq.table({"one": strong, "two": weak}).notes
+    assert notes[1:] == ["The instruments of two are weak: a first-stage F is under 10."]
 
 
 def test_a_formula_with_categories_effects_and_a_dot():

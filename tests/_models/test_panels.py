@@ -310,3 +310,15 @@ def test_a_known_variance_of_y_says_nothing_of_the_first_stage():
     first = WLS(C[:, 0], np.column_stack([np.ones(N), X, C[:, 1]])).fit()
     assert_allclose(f.first_stage.statistic, first.tvalues[-1] ** 2, 1e-9)
     assert "Within" not in str(jaxlsq.table([f]))
+
+
+@pytest.mark.parametrize("people", [600, 2003])
+def test_a_scan_of_null_markers_is_right_with_few_repairs(people):
+    rng = np.random.default_rng(0)
+    markers, trait = rng.integers(0, 3, (300, people)), rng.normal(size=people)
+    controls = rng.normal(size=(people, 10))
+    f = jaxlsq.fit(markers[..., None], trait, controls=controls)
+    Q = np.linalg.qr(np.column_stack([np.ones(people), controls])).Q
+    left, y = markers - markers @ Q @ Q.T, trait - Q @ (Q.T @ trait)
+    assert_allclose(f.coef[:, 0], left @ y / np.vecdot(left, left), rtol=0, atol=1e-15)
+    assert (f.solved.rung > 1).mean() < 0.1
