@@ -6,7 +6,7 @@ from .._inputs.arguments import read
 from .._inputs.call import Call, cutoff_for
 from .._inputs.conversion import ArrayInput
 from .._inputs.labels import NO_LABELS
-from .._inputs.options import MethodOption, check_method
+from .._inputs.options import MethodOption
 from .._inputs.side_conditions import BoundsOption, ConstraintsOption, SideOptions
 from .._methods.solve import Method, solve
 from .._results.solution import Solution
@@ -28,7 +28,7 @@ def lstsq(
     """Minimise `‖y − X·coef‖²` for each problem of a batch. For an intercept or weights, use `fit`.
 
     Args:
-        X: `[..., n, p]`, real or complex.
+        X: `[..., n, p]`, real or complex; or a real SciPy sparse matrix.
         y: `[..., n]`, or `[..., n, k]` for several targets. Leading axes broadcast with those of X.
         bounds, constraints: As in `fit`, for real data.
         method: `"auto"`, `"cholesky"`, `"qr"`, `"pinv"`, `"gd"`, `"cg"`, `"precise"`, or a
@@ -47,7 +47,7 @@ def lstsq(
     if X is None:
         raise ValueError("X must have shape [..., n, p], got None; fit takes None as no feature")
     sides = SideOptions(bounds, constraints)
-    data, layout = read(X, y, sides=sides)
+    data, layout = read(X, y, sides=sides, takes_sparse=True)
     if data.sides is not None and layout.dtype.kind == "c":
         raise TypeError("bounds and constraints need real data, but X or y is complex")
     if data.X.ndim < 2:
@@ -55,7 +55,7 @@ def lstsq(
             f"X must have shape [..., n, p], got {data.X.shape}; for one column, pass X[:, None]"
         )
     call = Call(data, 0, cutoff_for(rcond, layout.dtype), layout)
-    solved = execute(_LeastSquares(check_method(method, sides)), call)
+    solved = execute(_LeastSquares(call.method(method, sides)), call)
     return Solution(solved, finish(solved, call, NO_LABELS))
 
 

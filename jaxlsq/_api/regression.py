@@ -7,7 +7,7 @@ from .._inputs.call import read_call
 from .._inputs.conversion import ArrayInput
 from .._inputs.labels import Labels
 from .._inputs.nuisance import AbsorbOption, split_weights
-from .._inputs.options import CovOption, MethodOption, MissingOption, check_method
+from .._inputs.options import CovOption, MethodOption, MissingOption
 from .._inputs.side_conditions import BoundsOption, ConstraintsOption, ForEach, SideOptions
 from .._methods.solve import Method, solve
 from .._results.fit import Fit
@@ -41,8 +41,8 @@ def fit(
     """Minimise `Σ wᵢ(yᵢ − intercept − xᵢ·coef)² + Σ ridgeⱼ·coefⱼ²` for each problem of a batch.
 
     Args:
-        X: `[..., n, p]`, or a frame, whose names are kept. A 1-D array is one feature, and
-            None is no feature.
+        X: `[..., n, p]`, a SciPy sparse matrix, or a frame, whose names are kept. A 1-D array
+            is one feature, and None is no feature.
         y: `[..., n]`, or `[..., n, k]` for several targets.
         intercept: Whether to fit one. It is never penalised.
         absorb: Fixed effects: a label for each row, or a tuple, dict or frame of such factors. A
@@ -88,8 +88,8 @@ def fit(
     if has_more or split_weights(weights, X, y)[1] is not None:
         options |= {"absorb": absorb, "controls": controls, "counts": counts, "method": method}
         return fit_panel(X, y, Labels.of(X, y), {"X": X, "y": y}, **options)
-    call = read_call("fit", X, y, **options)
-    solved = execute(Regression(check_method(method, sides), call.cov), call)
+    call = read_call("fit", X, y, takes_sparse=True, **options)
+    solved = execute(Regression(call.method(method, sides), call.cov), call)
     return Fit(solved, finish(solved, call, Labels.of(X, y)), rows_given(call.n, solved.status))
 
 

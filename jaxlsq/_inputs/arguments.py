@@ -1,15 +1,17 @@
 """The shape rules for X, y, weights and ridge."""
 
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, cast
 
 import numpy as np
 
 from .._kernels.arrays import Array, broadcast, is_jax, is_symbolic
+from .._kernels.compressed import Compressed
 from .._stages.sides import Sides
 from .conversion import ArrayInput, as_array, narrow, working_dtype
 from .frames import check_indexes, check_integers, column_names
 from .named_axes import check_axes
 from .side_conditions import SideOptions, copied_for_jax, side_batches
+from .sparse_input import compress, is_sparse
 
 
 class Data(NamedTuple):
@@ -42,6 +44,7 @@ def read(
     *,
     sides: SideOptions | None = None,
     beside_jax: bool = False,
+    takes_sparse: bool = False,
 ) -> tuple[Data, Layout]:
     """Check a call's arrays. A 1-D `X` is one feature, and None is no feature.
 
@@ -55,7 +58,7 @@ def read(
     if X is None:
         leading = (1,) * max(y.ndim - 2, 0)
         X = np.zeros((*leading, y.shape[max(y.ndim - 2, 0)], 0), bool)
-    X = as_array("X", X)
+    X = compress(X) if takes_sparse and is_sparse(X) else as_array("X", X)
     if X.ndim == 0:
         raise ValueError("X must have shape [..., n, p], got a scalar")
     weights = None if weights is None else as_array("weights", weights)
@@ -70,6 +73,11 @@ def read(
     device = beside_jax or is_jax(*data[:-1], *data.sides or ())
     dtype = working_dtype((a for a in (X, y, weights) if a is not None), device)
     row_axes = {"X": -2 if X.ndim > 1 else -1, "y": -1 - several_targets}
+    if isinstance(X, Compressed):
+        if device or dtype.kind == "c":
+            raise TypeError("beside a sparse X, every other array must be NumPy's, and real")
+        check_integers("X", X.values)
+        data, row_axes = data._replace(X=cast(Array, X.astype(dtype))), {"y": row_axes["y"]}
     if device:
         given = {
             k: a for k in ("X", "y", "weights", "ridge") if (a := getattr(data, k)) is not None

@@ -9,14 +9,17 @@ from typing import Any
 import numpy as np
 
 from .._kernels import sizes, trees
-from .._kernels.arrays import Array, is_jax, lift, namespace
+from .._kernels.arrays import Array, lift, namespace
+from .._kernels.compressed import Compressed
 from .._kernels.trees import static
+from .._methods.solve import Method
 from .._runners.buffers import without_repeats
 from .._runners.compiling import has_tracers
 from .._runners.threads import in_threads
 from .._sources.dense import Dense
 from .._sources.shards import Placement
-from .._stages.rows import Drop, Rows, may_hold_nan
+from .._sources.sparse import Sparse
+from .._stages.rows import Drop, Rows, may_hold_nan, rows_with_nan
 from .._stages.sides import CORE_AXES, Sides
 from .._stages.spec import DEFAULT_RCOND_IN_EPS, Keep, Spec
 from .._statistics.sandwich import HAC, Cluster, Kind
@@ -26,6 +29,7 @@ from .clusters import check_cov, cluster_codes
 from .conversion import ArrayInput
 from .keys import encode
 from .side_conditions import SideOptions, aligned_sides
+from .sparse_input import method_for_sparse
 
 
 @trees.register
@@ -79,7 +83,16 @@ class Call:
             keep=self.keep,
             weighted=weights is not None,
         )
+        if isinstance(X, Compressed):
+            return Sparse(rows, spec)
         return Dense(rows, spec, in_place=layout.device and xp is np)
+
+    def method(self, given: options.MethodOption, sides: SideOptions) -> Method:
+        """The method that the user named, checked against these problems."""
+        method = options.check_method(given, sides)
+        if isinstance(self.data.X, Compressed):
+            return method_for_sparse(method, self.p, self.cov, has_sides=sides.are_given)
+        return method
 
     def placement(self) -> Placement | None:
         """How the arrays are sharded, if that can be seen."""
@@ -115,11 +128,21 @@ def read_call(
     penalties: Array | None = None,
     sides: SideOptions | None = None,
     beside_jax: bool = False,
+    takes_sparse: bool = False,
     groups: Mapping[str, Any] | None = None,
 ) -> Call:
     """Check the arguments that every regression shares. `groups` are any `key_columns`."""
     ridge = options.check_ridge(ridge)
-    data, layout = read(X, y, weights, ridge, penalties, sides=sides, beside_jax=beside_jax)
+    data, layout = read(
+        X,
+        y,
+        weights,
+        ridge,
+        penalties,
+        sides=sides,
+        beside_jax=beside_jax,
+        takes_sparse=takes_sparse,
+    )
     if layout.dtype.kind == "c":
         raise TypeError(f"{function} takes real data only; use lstsq for complex X or y")
     kind, bounds = check_cov(cov), tuple[int, ...]()
@@ -155,7 +178,7 @@ def _dropped_rows(
         weights = np.asarray(data.weights)
         dropped = dropped | (weights == 0) | (np.isnan(weights) & (drop is not Drop.NOTHING))
     if drop is not Drop.NOTHING and not has_tracers(X):
-        dropped = dropped | np.isnan(np.asarray(X)).any(-1)
+        dropped = dropped | np.asarray(rows_with_nan(X))
     if drop is not Drop.NOTHING and not has_tracers(Y):
         dropped = dropped | np.isnan(np.asarray(Y)).all(-1)
     return dropped
@@ -180,7 +203,7 @@ def _drop(missing: options.MissingOption, data: Data, layout: Layout) -> Drop:
 def _may_have_gaps(array: Any) -> bool:
     if array is None:
         return False
-    if is_jax(array) or array.nbytes <= sizes.SEARCHED_BYTES:
+    if not isinstance(array, np.ndarray) or array.nbytes <= sizes.SEARCHED_BYTES:
         return may_hold_nan(array)
     array = without_repeats(array, array.ndim)
     axis = int(np.argmax(np.abs(array.strides) * (np.array(array.shape) > 1)))

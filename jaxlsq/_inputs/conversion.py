@@ -12,6 +12,7 @@ from .._runners.compiling import in_host_memory, portable
 from .frames import objects_to_numbers, to_numbers
 from .messages import warn_caller
 from .missing import is_masked
+from .sparse_input import is_sparse
 from .times import read_times, seconds
 
 
@@ -47,6 +48,12 @@ def as_array(name: str, value: object) -> Array:
         return value
     if (numbers := to_numbers(name, value)) is not None:
         return numbers
+    if is_sparse(value):
+        raise TypeError(
+            f"{name} must be dense here, got a sparse matrix. fit takes a sparse X, except with "
+            "absorb, controls, counts or weights for each target; so do lstsq, predict and "
+            "residuals."
+        )
     if is_masked(value):
         data = np.asarray(as_array(name, value.data))
         return np.where(np.ma.getmaskarray(value), np.nan, data)

@@ -157,6 +157,21 @@ SCHUR_STEPS, SCHUR_WORK = 10, 1000
 # It is not made if that takes over this many products for each row.
 SCHUR_PAIRS = 128
 
+# Sparse X
+
+# Up to this many columns it is factored, which then takes seconds and a few hundred megabytes.
+FACTORED_COLUMNS = 4096
+# However many columns there are, conjugate gradients give up by default after so many steps.
+MOST_STEPS = 20_000
+# With more than this share of its entries stored, BLAS on dense tiles makes the Gram matrix sooner.
+SPARSE_SHARE = 1 / 16
+# Terms that its Gram matrix adds one after another, and the products of one tile of that.
+SPARSE_SERIAL, SPARSE_PRODUCTS = 256, 2**24
+# A dense tile may have this many rows for each column, however large that makes it.
+SPARSE_ASPECT = 4
+# The stored entries whose product with a vector is worth a thread.
+SPARSE_PART = 2**20
+
 # Frames and labels
 
 # NumPy data are searched for gaps this much at a time, in threads.

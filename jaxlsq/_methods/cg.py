@@ -28,7 +28,7 @@ class ConjugateGradient:
     Args:
         tol: The relative error of the scaled coefficients to reach. By default it works towards
             eps^¾ and accepts √eps.
-        max_steps: By default `200 + 40 p`.
+        max_steps: By default `200 + 40 p`, up to 20000.
     """
 
     tol: float | None = None
@@ -50,7 +50,7 @@ class ConjugateGradient:
 
 def _solve(source: Dense, *, method: ConjugateGradient) -> Solved:
     xp, scaling = namespace(source.rows.X), source.survey()
-    data = Standardised.of(source.rows, source.spec, scaling)
+    data = Standardised.of(source, scaling)
     operator, zero = Operator.of(data.A, data.penalty), xp.zeros_like(data.scale[..., None, :])
     steps = default_steps(source.features)
     max_steps = steps if method.max_steps is None else method.max_steps

@@ -113,7 +113,7 @@ class GradientDescent:
 
     def _descend(self, source: Dense) -> Solved:
         spec, scaling = source.spec, source.survey()
-        data = Standardised.of(source.rows, spec, scaling)
+        data = Standardised.of(source, scaling)
         space = _Coordinates.of(source, scaling, data, self.scale)
         operator, b = Operator.of(space.A, space.penalty), space.b
         zero = jnp.zeros_like(space.scale[..., None, :])
@@ -240,7 +240,7 @@ class _Coordinates(NamedTuple):
         if data.centre is not None and scaled:
             mean, y_mean = data.centre.shift + data.centre.offset, data.y_mean
         elif spec.intercept:
-            data = Standardised.of(source.rows, spec, scaling._replace(origin=None))
+            data = Standardised.of(source, scaling._replace(origin=None))
             mean, y_mean = jnp.zeros_like(data.scale), jnp.zeros_like(data.b[..., 0])
         A, penalty, scale = data.A, data.penalty, data.scale
         if spec.intercept:

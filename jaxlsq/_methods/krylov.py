@@ -6,19 +6,23 @@ recovered it they have met every eigenvalue, and their steps add up to a bound o
 """
 
 from collections.abc import Callable
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
-from .._kernels.arrays import Array, namespace, nonzero
+from .._kernels import sizes
+from .._kernels.arrays import Array, namespace, nonzero, only
 from .._kernels.loops import while_loop
 from .._kernels.products import dot, matvec, vecmat
+from .._sources.dense import Dense
+from .._sources.sparse import Sparse
 from .._stages.rank import column_scale
 from .._stages.rows import Rows, first_moments, means
 from .._stages.scaling import Scaling
 from .._stages.solved import Centre, Factor, Solved, Trace, status_where
-from .._stages.spec import DEFAULT_RCOND_IN_EPS, Spec
+from .._stages.spec import DEFAULT_RCOND_IN_EPS
 from .._status import Status
+from .implicit_centring import SparseColumns
 
 # The gradient's rounding, in eps of the residual's length, is about this plus √p.
 GRADIENT_NOISE = 4
@@ -32,7 +36,9 @@ class Operator(NamedTuple):
     penalty: Array
 
     @classmethod
-    def of(cls, A: Array, penalty: Array) -> Operator:
+    def of(cls, A: Array | SparseColumns, penalty: Array) -> Operator:
+        if isinstance(A, SparseColumns):
+            return cls(A.forward, A.adjoint, penalty[..., None, :])
         A = A[..., None, :, :]
         return cls(lambda z: matvec(A, z), lambda r: vecmat(r, A), penalty[..., None, :])
 
@@ -95,7 +101,7 @@ def conjugate_gradients(
 
 def default_steps(p: int) -> int:
     """Rounding makes conjugate gradients take many times the p steps of exact arithmetic."""
-    return 200 + 40 * p
+    return min(200 + 40 * p, sizes.MOST_STEPS)
 
 
 def random_vector(like: Array) -> Array:
@@ -160,10 +166,47 @@ class Tolerance(NamedTuple):
         )
 
 
+class _Weighted(NamedTuple):
+    """A scaled problem, weighted, and centred if there is an intercept."""
+
+    A: Any
+    b: Array
+    squares: Array  # [..., p]: of the columns of A
+    sqrt_w: Array
+    centre: Centre | None
+    y_mean: Array | None
+
+    @classmethod
+    def of(cls, rows: Rows, scaling: Scaling) -> _Weighted:
+        X, Y, w = scaling.centred(rows)
+        xp, centre, y_mean = namespace(X), None, None
+        sqrt_w = xp.ones_like(X[..., 0]) if w is None else xp.sqrt(w)
+        if (origin := scaling.origin) is not None:
+            rest = means(*first_moments(X, Y, w))
+            X, Y = X - rest.x[..., None, :], Y - rest.y[..., None, :]
+            centre, y_mean = Centre(origin.x, rest.x, unguarded_length(sqrt_w)), origin.y + rest.y
+        A, b = X * sqrt_w[..., None], Y.mT * sqrt_w[..., None, :]
+        return cls(A, b, xp.square(A).sum(-2), sqrt_w, centre, y_mean)
+
+    @classmethod
+    def of_sparse(cls, source: Sparse, scaling: Scaling) -> _Weighted:
+        (X, w), origin = source.scaled(scaling), scaling.origin
+        found = cls.of(source.without_x.rows, scaling.without_x())
+        if origin is None or found.centre is None:
+            A, centre = SparseColumns.of(X, w, intercept=False), None
+        else:
+            shift = np.where(X.mostly_stored(scaling.nobs.item()), origin.x, 0)
+            A = SparseColumns.of(X.measured(shift, w), w, intercept=True)
+            offset = A.means.astype(X.dtype).reshape(shift.shape)
+            centre = found.centre._replace(shift=shift, offset=offset)
+        squares = A.squares.astype(X.dtype).reshape(scaling.x.shape)
+        return found._replace(A=A, squares=squares, centre=centre)
+
+
 class Standardised(NamedTuple):
     """A scaled problem with weighted, centred columns of unit length."""
 
-    A: Array  # [..., n, p]
+    A: Any  # [..., n, p], or `SparseColumns`
     b: Array  # [..., k, n]
     penalty: Array  # [..., p]
     scale: Array  # [..., p]: what the columns were divided by
@@ -172,23 +215,20 @@ class Standardised(NamedTuple):
     y_mean: Array | None  # [..., k]
 
     @classmethod
-    def of(cls, rows: Rows, spec: Spec, scaling: Scaling) -> Standardised:
-        X, Y, w = scaling.centred(rows)
-        xp, centre, y_mean, mean = namespace(X), None, None, None
-        sqrt_w = xp.ones_like(X[..., 0]) if w is None else xp.sqrt(w)
-        if (origin := scaling.origin) is not None:
-            rest = means(*first_moments(X, Y, w))
-            X, Y = X - rest.x[..., None, :], Y - rest.y[..., None, :]
-            centre, y_mean = Centre(origin.x, rest.x, unguarded_length(sqrt_w)), origin.y + rest.y
-            mean = centre.sqrt_weight[..., None] * origin.x
-        A, b = X * sqrt_w[..., None], Y.mT * sqrt_w[..., None, :]
-        ridge = scaling.penalty(spec)
-        ridge = xp.zeros_like(A[..., 0, :]) if ridge is None else ridge
-        lengths = xp.sqrt(xp.square(A).sum(-2) + ridge)
+    def of(cls, source: Dense, scaling: Scaling) -> Standardised:
+        if isinstance(source, Sparse):
+            A, b, squares, sqrt_w, centre, y_mean = _Weighted.of_sparse(source, scaling)
+        else:
+            A, b, squares, sqrt_w, centre, y_mean = _Weighted.of(source.rows, scaling)
+        xp, ridge, mean = namespace(b), scaling.penalty(source.spec), None
+        if centre is not None:
+            mean = centre.sqrt_weight[..., None] * (centre.shift + centre.offset)
+        ridge = xp.zeros_like(squares) if ridge is None else ridge
+        lengths = xp.sqrt(squares + ridge)
         scale = column_scale(lengths, mean)
         # Scaling up a column that holds only rounding would pass it off as signal.
-        real = lengths > DEFAULT_RCOND_IN_EPS * spec.eps * scale
-        A = xp.where(real[..., None, :], A, 0)
+        real = lengths > DEFAULT_RCOND_IN_EPS * source.spec.eps * scale
+        A = A / only(real, xp.ones_like(scale), np.inf)[..., None, :]
         if mean is not None:
             scale = _unit_where_safe(A, ridge, xp.where(real, lengths, scale), scale)
         return cls(
@@ -224,18 +264,18 @@ class Standardised(NamedTuple):
         return scaling.unscale(solved)
 
 
-def _unit_where_safe(A: Array, ridge: Array, lengths: Array, rank_scale: Array) -> Array:
+def _unit_where_safe(A: Any, ridge: Array, lengths: Array, rank_scale: Array) -> Array:
     """What to divide centred columns by: their `lengths`, so that an offset changes nothing.
 
     But centring magnifies the rounding of the input, which can hide that columns are dependent. At
     unit length they would be hopelessly ill-conditioned. Such a design gets `rank_scale`, under
     which that direction is null, as it is for the direct methods.
     """
-    xp, p = namespace(A), A.shape[-1]
+    xp, p = namespace(lengths), lengths.shape[-1]
     operator = Operator.of(A / lengths[..., None, :], ridge / xp.square(lengths))
     is_same = (rank_scale == lengths).all(-1)[..., None]
     spectrum = probe(operator, lengths[..., None, :], default_steps(p), skip=is_same)
-    tolerance = Tolerance.of(None, p, float(np.finfo(A.dtype).eps))
+    tolerance = Tolerance.of(None, p, float(np.finfo(lengths.dtype).eps))
     return xp.where(tolerance.is_out_of_reach(spectrum) | ~spectrum.complete, rank_scale, lengths)
 
 

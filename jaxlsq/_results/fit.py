@@ -267,7 +267,7 @@ class Fit(Solution):
         matched by name if the fit has names. So are those of a dict, of a list of records and of
         one row of a frame. A single number is one row of a single feature.
         """
-        rows = new_rows.read_design(self.solved, self.about, X)
+        rows = new_rows.read_design(self.solved, self.about, X, takes_sparse=True)
         values = new_rows.predict(self.solved, rows, several=self.about.several_targets)
         return new_rows.where_determined(values, self.solved, self.about, X, rows)
 
@@ -300,7 +300,7 @@ class Fit(Solution):
 
         After `ols`, pass just the frame.
         """
-        rows, targets = new_rows.read_data(self.solved, self.about, X, y)
+        rows, targets = new_rows.read_data(self.solved, self.about, X, y, takes_sparse=True)
         values = new_rows.residuals(self.solved, rows, targets, several=self.about.several_targets)
         return new_rows.where_determined(values, self.solved, self.about, X, rows)
 

@@ -15,6 +15,7 @@ from .._inputs.frames import check_indexes, column_names, frame_names, index_of,
 from .._inputs.labels import Formula
 from .._inputs.messages import warn_caller
 from .._inputs.named_columns import NamedColumns, holds_records, is_single
+from .._inputs.sparse_input import compress, is_sparse
 from .._kernels.arrays import Array, finite, is_jax, is_jax_array, lift, namespace, only
 from .._kernels.products import norm
 from .._runners.compiling import portable
@@ -28,11 +29,13 @@ type IntervalKind = Literal["prediction", "confidence"]
 Groups = Mapping[str, Any] | None
 
 
-def read_design(solved: Solved, about: About, X: RowsInput, groups: Groups = None) -> Array:
+def read_design(
+    solved: Solved, about: About, X: RowsInput, groups: Groups = None, *, takes_sparse: bool = False
+) -> Array:
     """New rows as an array `[..., m, p]`: a frame by its formula, or by its columns' names."""
     p = solved.coef.shape[-1]
     nothing: np.ndarray = np.zeros((1, 0), bool)
-    rows = nothing if X is None else _features(about, X, groups)
+    rows = nothing if X is None else _features(about, X, groups, takes_sparse)
     if p > 1 and rows.shape == (p,) and index_of(X) is not None:  # A row of a frame.
         rows = rows[None]
     given, rows = rows.shape, _as_column(rows) if rows.ndim < 2 else rows
@@ -44,7 +47,13 @@ def read_design(solved: Solved, about: About, X: RowsInput, groups: Groups = Non
 
 
 def read_data(
-    solved: Solved, about: About, X: RowsInput, y: ArrayInput | None, groups: Groups = None
+    solved: Solved,
+    about: About,
+    X: RowsInput,
+    y: ArrayInput | None,
+    groups: Groups = None,
+    *,
+    takes_sparse: bool = False,
 ) -> tuple[Array, Array]:
     """Rows and their targets, as arrays. A formula finds the targets in `X`."""
     several, formula = about.several_targets, about.labels.formula
@@ -57,13 +66,16 @@ def read_data(
         y = targets if several else targets[:, 0]
     elif several and about.labels.targets is not None:
         y = _by_name("y", y, about.labels.targets)
-    rows = None if X is None else _features(about, X, groups)
+    rows = None if X is None else _features(about, X, groups, takes_sparse)
     rows = _as_column(rows) if rows is not None and rows.ndim == 0 else rows
-    data, layout = read(rows, _as_column(as_array("y", y))[0] if is_single(y) else y)
+    data, layout = read(
+        rows, _as_column(as_array("y", y))[0] if is_single(y) else y, takes_sparse=takes_sparse
+    )
     if layout.several_targets != several:
         expected = "[..., n, k]" if several else "[..., n]"
         raise ValueError(f"y must be {expected}, as it was in the fit; got {data.y.shape}")
-    return read_design(solved, about, data.X), _like_results(solved, "y", data.y, -1 - several)
+    rows = read_design(solved, about, data.X, takes_sparse=takes_sparse)
+    return rows, _like_results(solved, "y", data.y, -1 - several)
 
 
 def read_precision(kind: IntervalKind, weights: ArrayInput, rows: int) -> Array:
@@ -78,7 +90,7 @@ def read_precision(kind: IntervalKind, weights: ArrayInput, rows: int) -> Array:
 
 def is_by_name(about: About, X: RowsInput) -> bool:
     """Whether a formula reads `X`. An array holds the formula's columns themselves."""
-    is_array = (isinstance(X, np.ndarray) or is_jax_array(X)) and X.ndim > 0
+    is_array = is_sparse(X) or ((isinstance(X, np.ndarray) or is_jax_array(X)) and X.ndim > 0)
     return about.labels.formula is not None and X is not None and not is_array
 
 
@@ -89,7 +101,9 @@ def is_record(about: About, X: RowsInput) -> bool:
     return holds_records(X, names or ())
 
 
-def _features(about: About, X: RowsInput, groups: Groups) -> Array:
+def _features(about: About, X: RowsInput, groups: Groups, takes_sparse: bool) -> Array:
+    if takes_sparse and is_sparse(X):
+        return compress(X)
     formula, names = about.labels.formula, about.labels.features
     if formula is not None and is_by_name(about, X):
         return formula.design(_as_frame(formula, X), groups)

@@ -46,20 +46,23 @@ def merge_rows[T](
     if len(firsts) == 1:
         return visit(firsts[0])
     if not is_jax(rows.X):
-        return _on_host(visit, merge, firsts, most, p)
+        return merge_tiles(visit, merge, list(firsts), most, p)
     if len(firsts) <= most or merge is not add_up:
         return merge(lax.map(visit, firsts))
     return _running_sum(jax.jit(visit), firsts)
 
 
-def _on_host[T](
-    visit: Callable[[Any], T], merge: Callable[[T], T], firsts: np.ndarray, most: int, columns: int
+def merge_tiles[T](
+    visit: Callable[[Any], T], merge: Callable[[T], T], tiles: list[Any], most: int, columns: int
 ) -> T:
-    """Not a closure: one that calls itself would hold the rows until a garbage collection."""
-    if len(firsts) <= most:
-        return merge(_stack(in_threads(visit, list(firsts), columns=columns)))
-    halves = np.array_split(firsts, 2)
-    return merge(_stack([_on_host(visit, merge, half, most, columns) for half in halves]))
+    """On the host, the merged results of `tiles`, with at `most` so many stacked at once."""
+    # Not a closure: one that calls itself would hold the rows until a garbage collection.
+    if len(tiles) == 1:
+        return visit(tiles[0])
+    if len(tiles) <= most:
+        return merge(_stack(in_threads(visit, tiles, columns=columns)))
+    halves = tiles[: (len(tiles) + 1) // 2], tiles[(len(tiles) + 1) // 2 :]
+    return merge(_stack([merge_tiles(visit, merge, half, most, columns) for half in halves]))
 
 
 def _with_long_counts[T](function: Callable[..., T], *arguments: Any) -> T:

@@ -178,16 +178,22 @@ class Dense:
 
     def survey(self) -> Scaling:
         """Find the units of each problem, and whether its data are valid."""
-        spec, block = self.spec, sizes.SURVEY_ROWS
-        extremes = functools.partial(Extremes.of, signed=spec.intercept, likelihood=spec.likelihood)
-        found = self.merged(extremes, Extremes.merged, block=block)
-        scaling = Scaling.of_extremes(found, spec)
-        if not spec.intercept:
-            return scaling
+        scaling = Scaling.of_extremes(found := self.extremes(), self.spec)
+        return scaling.about(self.scaled_means(scaling), found) if self.spec.intercept else scaling
+
+    def extremes(self) -> Extremes:
+        spec = self.spec
+        of_rows = functools.partial(Extremes.of, signed=spec.intercept, likelihood=spec.likelihood)
+        return self.merged(of_rows, Extremes.merged, block=sizes.SURVEY_ROWS)
+
+    def scaled_means(self, scaling: Scaling) -> Origin:
         totals = self.merged(
-            lambda rows, s: first_moments(*s.centred(rows)), add_up, scaling, block=block
+            lambda rows, s: first_moments(*s.centred(rows)),
+            add_up,
+            scaling,
+            block=sizes.SURVEY_ROWS,
         )
-        return scaling.about(means(*totals), found)
+        return means(*totals)
 
     def triangle(self) -> tuple[Array, Scaling]:
         """What `qr.solve_triangle` takes."""

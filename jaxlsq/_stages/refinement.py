@@ -40,10 +40,17 @@ class ExactGradient(NamedTuple):
                 return cls._in_float64(scaled, coef, intercept)
         X, w = scaled.X[..., None, :, :], scaled.weights
         fitted = coef.at(..., None, slice(None)).times(X).sum(-1).plus(intercept.at(..., None))
-        r = Doubled(-fitted.hi, -fitted.lo).plus(Doubled.of(scaled.Y.mT)).normalised()
-        weighted = r if w is None else r.times(w[..., None, :])
-        squares = Doubled.of(weighted.hi * r.hi)
-        return cls(weighted.at(..., None).times(X).sum(-2), weighted.sum(-1), squares.sum(-1))
+        weighted, squares = cls.residuals(
+            fitted, scaled.Y.mT, None if w is None else w[..., None, :]
+        )
+        return cls(weighted.at(..., None).times(X).sum(-2), weighted.sum(-1), squares)
+
+    @staticmethod
+    def residuals(fitted: Doubled, y: Array, w: Array | None) -> tuple[Doubled, Doubled]:
+        """`w r` for each row, and `Σ w r²`."""
+        r = Doubled(-fitted.hi, -fitted.lo).plus(Doubled.of(y)).normalised()
+        weighted = r if w is None else r.times(w)
+        return weighted, Doubled.of(weighted.hi * r.hi).sum(-1)
 
     @classmethod
     def _in_float64(cls, rows: Rows, coef: Doubled, intercept: Doubled) -> ExactGradient:

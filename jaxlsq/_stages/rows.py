@@ -8,6 +8,7 @@ import numpy as np
 
 from .._kernels import sizes, trees
 from .._kernels.arrays import Array, broadcast, is_jax, namespace, only, pad
+from .._kernels.compressed import Compressed
 from .._kernels.products import dot, fused_vecmat, minus_row, vecmat
 from .._kernels.reductions import sum_of_logs
 from .._kernels.trees import static
@@ -92,7 +93,7 @@ class Rows:
             given = [self.X, self.Y] if self.drop is Drop.ANY else [self.X]
             for columns in given if w is None else [*given, w[..., None]]:
                 if may_hold_nan(columns):
-                    found = namespace(columns).isnan(columns).any(-1)
+                    found = rows_with_nan(columns)
                     gaps = found if gaps is None else gaps | found
         if w is None:
             return None if gaps is None else (~gaps).astype(self.dtype)
@@ -154,8 +155,16 @@ def means(totals: Origin, weight: Array) -> Origin:
     return Origin(*(total / only(total != 0, weight, 1) for total in totals))
 
 
-def may_hold_nan(columns: Array) -> bool:
+def rows_with_nan(columns: Array | Compressed) -> Array:
+    if isinstance(columns, Compressed):
+        return columns.rows_with(np.isnan(columns.values))
+    return namespace(columns).isnan(columns).any(-1)
+
+
+def may_hold_nan(columns: Array | Compressed) -> bool:
     """NumPy looks first, which costs far less than finding the rows."""
+    if isinstance(columns, Compressed):
+        columns = columns.values
     if is_jax(columns):
         return True
     if columns.dtype.kind in "biu" or columns.size == 0:

@@ -111,6 +111,11 @@ class Scaling(NamedTuple):
         origin = map(within, scaled_means, found.below, found.above, (self.x, self.y), strict=True)
         return self._replace(origin=Origin(*origin))
 
+    def without_x(self) -> Scaling:
+        """For the same rows with one column of zeros in place of X."""
+        origin = self.origin and self.origin._replace(x=0 * self.origin.x[..., :1])
+        return self._replace(x=self.x[..., :1], origin=origin)
+
     def scale(self, rows: Rows) -> Rows:
         """The scaled rows: finite everywhere, with dropped rows at weight zero."""
         X, Y, w = rows.counted()

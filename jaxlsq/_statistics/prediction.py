@@ -6,11 +6,15 @@ The leading axes of the rows broadcast against those of `status`, and results ar
 from collections.abc import Callable
 from typing import Any
 
+import numpy as np
+
 from .._kernels import trees
 from .._kernels.arrays import Array, finite, is_jax, lift, namespace, only
+from .._kernels.compressed import Compressed
 from .._kernels.products import dot, matvec, norm
 from .._methods.deferred import differentiable
-from .._stages.solved import Solved
+from .._stages.normal import common_shift
+from .._stages.solved import Centre, Solved
 from . import inference
 from .undefined import not_negative, product
 from .whitening import inestimable, less_means, may_be_deficient, whiten
@@ -25,10 +29,22 @@ def _above_baseline(solved: Solved, X: Array) -> Array:
     """The fitted values less the `baseline`: from centred columns, so that no digits cancel."""
     axes = max(X.ndim, solved.coef.ndim + 1)
     X, coef = lift(X, axes), lift(solved.coef, axes - 1)
+    if isinstance(X, Compressed):
+        return _of_sparse(X, np.asarray(coef), solved.factor.centre)
     if (centre := solved.factor.centre) is None:
         return matvec(X, coef)
     shifted = matvec(X - lift(centre.shift[..., None, :], axes), coef)
     return shifted - dot(lift(centre.offset, axes - 1), coef)[..., None]
+
+
+def _of_sparse(X: Compressed, coef: np.ndarray, centre: Centre | None) -> Array:
+    """Only the columns that are mostly stored can lie far from zero, and only they are shifted."""
+    if centre is None:  # A row with no entry must not hide that a fit has failed.
+        return X.matvec(coef) + (0 * coef).sum(-1, keepdims=True)
+    shared = common_shift(centre.shift, (1,) * (centre.shift.ndim - 1)).reshape(-1)
+    shift = np.where(X.mostly_stored(X.shape[-2]), shared, 0)
+    rest = (centre.shift - shift) + centre.offset
+    return X.measured(shift, None).matvec(coef) - dot(lift(rest, coef.ndim), coef)[..., None]
 
 
 def fitted(solved: Solved, X: Array) -> Array:
