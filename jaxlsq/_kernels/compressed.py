@@ -78,9 +78,17 @@ class Compressed:
     def by_column(self, each: np.ndarray) -> np.ndarray:
         return np.ravel(each)[self.csr.indices]
 
-    def column_sums(self, values: np.ndarray | None = None) -> np.ndarray:
-        """`[p]`, in float64: of numbers for the stored entries, or by default their count."""
-        return _sums(values, self.csr.indices, self.csr.shape[1])
+    def column_sums(self, w: Any = None) -> np.ndarray:
+        """`[p]`: in float64, with any weights `[..., n]`."""
+        return (np.ones(self.csr.shape[0]) if w is None else np.ravel(w).astype(float)) @ self.csr
+
+    def pattern(self) -> Compressed:
+        """With 1 for each stored entry."""
+        return self.with_values(np.ones(len(self.values)))
+
+    @functools.cached_property
+    def column_counts(self) -> np.ndarray:
+        return self.pattern().column_sums()
 
     def rows_with(self, marked: np.ndarray) -> np.ndarray:
         """`[..., n]`: the rows that hold one of the `marked` stored entries."""
@@ -94,7 +102,7 @@ class Compressed:
         Shifting one of those at most doubles its entries. The mean of any other is too small beside
         its spread to be worth subtracting.
         """
-        return 2 * self.column_sums() > rows
+        return 2 * self.column_counts > rows
 
     def measured(self, origin: Any, w: Any) -> Compressed:
         """Less an `origin` that is mostly zeros, and with no entry in a row whose `w` is 0."""
@@ -106,7 +114,7 @@ class Compressed:
         if origin is not None and origin.any():
             ones = type(csr)(counts[:, None].astype(origin.dtype))
             csr = csr - ones @ type(csr)(origin.reshape(1, -1))
-        return Compressed(csr, self.leading)
+        return self if csr is self.csr else Compressed(csr, self.leading)
 
     def matvec(self, v: np.ndarray) -> np.ndarray:
         """`[..., n]`: `X v`, for v `[..., p]`."""
@@ -151,16 +159,15 @@ def _short_product(A: Any, B: Any, serial: int) -> Any:
     return _short_product(adding, cut @ B, serial)
 
 
-def _sums(values: Any, codes: np.ndarray, size: int) -> Any:
-    return np.bincount(codes, values, size).astype(float, copy=False)
-
-
 def _exact_sums(terms: Doubled, codes: np.ndarray, size: int) -> Doubled:
     """The sum of the terms that have each code, by the extraction of Rump, Ogita and Oishi.
 
     Rounded to a grid that is coarse beside their sum, terms add up exactly, in any order.
     """
-    sums = functools.partial(_sums, codes=codes, size=size)
+
+    def sums(values: Any) -> Any:
+        return np.bincount(codes, values, size).astype(float)  # With no terms it gives integers.
+
     total, rest = Doubled.of(sums(terms.lo)), terms.hi
     for _ in range(2):
         large = np.ldexp(4.0, np.asarray(exponent(sums(abs(rest)))))[codes]

@@ -165,8 +165,8 @@ FACTORED_COLUMNS = 4096
 MOST_STEPS = 20_000
 # With more than this share of its entries stored, BLAS on dense tiles makes the Gram matrix sooner.
 SPARSE_SHARE = 1 / 16
-# Terms that its Gram matrix adds one after another, and the products of one tile of that.
-SPARSE_SERIAL, SPARSE_PRODUCTS = 256, 2**24
+# Terms that its Gram matrix adds one after another, and the least products in a tile of that.
+SPARSE_SERIAL, SPARSE_PRODUCTS = 256, 2**20
 # A dense tile may have this many rows for each column, however large that makes it.
 SPARSE_ASPECT = 4
 # The stored entries whose product with a vector is worth a thread.

@@ -32,14 +32,14 @@ class SparseColumns:
     def of(cls, X: Compressed, w: Any, *, intercept: bool) -> SparseColumns:
         n, X = X.shape[-2], X.astype(np.dtype(float))
         w = None if w is None else np.ravel(w).astype(float)
-        sqrt_w, each = (np.ones(n), None) if w is None else (np.sqrt(w), X.by_row(w))
+        sqrt_w = np.ones(n) if w is None else np.sqrt(w)
         means, deviations, absent = None, X.values, 0.0
         if intercept:
             total = n if w is None else w.sum() or 1.0
-            means = X.column_sums(X.values if each is None else X.values * each) / total
+            means = X.column_sums(w) / total
             deviations = X.values - X.by_column(means)
-            absent = means**2 * np.maximum(total - X.column_sums(each), 0)
-        squares = X.column_sums(deviations**2 if each is None else each * deviations**2) + absent
+            absent = means**2 * np.maximum(total - X.pattern().column_sums(w), 0)
+        squares = X.with_values(deviations**2).column_sums(w) + absent
         S = X if w is None else X.with_values(X.values * X.by_row(sqrt_w))
         count = min(math.ceil(S.values.size / sizes.SPARSE_PART) or 1, sizes.MAX_THREADS)
         edges = np.linspace(0, n, count + 1).astype(int).tolist()

@@ -1,7 +1,8 @@
 """The ladder: solve every problem the fast way, estimate its error, and repair where needed.
 
 1. The normal equations, from one pass over the rows.
-2. One Newton step from the true residuals, with the same factor.
+2. One Newton step from the true residuals, with the same factor. For a sparse X, whose QR would
+   cost far more, further steps in doubled precision.
 3. QR, the SVD of its triangle where the rank is in doubt, and refinement in doubled precision.
 
 Under side conditions, each rung also searches for the coefficients to hold: by block pivoting on
@@ -23,6 +24,7 @@ from .._kernels.gram import Moments
 from .._kernels.products import diagonal
 from .._runners.runner import Runner, Work
 from .._sources.dense import Dense
+from .._sources.sparse import Sparse
 from .._stages import error, newton, normal, pivoting, qr, refinement, side_qr, wide
 from .._stages.error import Bounds, Goal, Need, Summing
 from .._stages.narrowing import Narrowed
@@ -213,7 +215,20 @@ def _second_rung(
         )
         if spec.has_edges:  # The search may have failed.
             is_left = is_left | ((needs != Need.NOTHING) & xp.isnan(stepped.residual))
+        if isinstance(source, Sparse) and spec.sides is None:
+            solved, is_left = _refined(source, solved, bounds, is_left & stepping), needs == Need.QR
     return solved.trimmed(keep), xp.where(is_left, Need.QR, Need.NOTHING)
+
+
+def _refined(source: Sparse, solved: Solved, bounds: Bounds, wanted: Array) -> Solved:
+    """The `wanted` targets. Their factor has half its digits and is in range, so this converges."""
+    if not wanted.any():
+        return solved
+    scaling = Scaling.unit(solved)
+    gradient_at = functools.partial(source.exact_gradient, scaling)
+    contraction = error.step_contraction(solved, bounds, source.spec, source.summing)
+    start = refinement.Start(solved, bounds.total, wanted, contraction)
+    return refinement.refine(gradient_at, start, scaling, source.spec, refinement.SLACK, None)
 
 
 def _third_rung(source: HasTriangle, *, ladder: Ladder, keep: Keep) -> Solved:
@@ -231,7 +246,8 @@ def _third_rung(source: HasTriangle, *, ladder: Ladder, keep: Keep) -> Solved:
     if ladder.slack is not None and isinstance(source, Refinable):
         gradient_at = functools.partial(source.exact_gradient, scaling)
         sides = None if spec.sides is None else side_qr.scaled_sides(spec, scaling)
-        solved = refinement.refine(gradient_at, solved, total, scaling, spec, ladder.slack, sides)
+        start = refinement.Start.of_qr(solved, total, scaling)
+        solved = refinement.refine(gradient_at, start, scaling, spec, ladder.slack, sides)
     solved = scaling.unscale(solved).trimmed(keep)
     return solved if spec.sides is None else side_qr.finished(solved, spec, T.shape[-2])
 

@@ -15,6 +15,7 @@ from .._runners.traced import Traced
 from .._sources.dense import Dense
 from .._sources.shards import Placement
 from .._stages.error import Goal
+from .._stages.refinement import SLACK
 from .._stages.rows import Rows
 from .._stages.solved import Centre, Solved
 from .._stages.spec import Keep
@@ -36,8 +37,7 @@ class Method(Protocol):
 
 
 METHODS: dict[str, Method] = {
-    # Stopping at 16 eps saves most problems a step.
-    "auto": Ladder(Goal.PROMISE, slack=16),
+    "auto": Ladder(Goal.PROMISE, slack=SLACK),
     "cholesky": Ladder(Goal.HALF_DIGITS, last=2),
     "qr": Ladder(None),
     "pinv": Ladder(None, always_svd=True),

@@ -23,6 +23,7 @@ from .._runners.runner import Runner
 from .._runners.threads import in_threads
 from .._sources.dense import Dense
 from .._stages.error import Goal
+from .._stages.refinement import SLACK
 from .._stages.rows import Rows, may_hold_nan
 from .._stages.solved import Solved
 from .._stages.spec import Keep, Spec
@@ -39,7 +40,7 @@ MAX_CUTOFF = 2.0**-10
 # A control this many times its usual distance from its median shapes the basis no further.
 OUTLYING = 64
 # Only what a regression on the basis leaves is used, so its small coefficients need no refinement.
-PROJECTION = Ladder(Goal.FITTED, slack=16)
+PROJECTION = Ladder(Goal.FITTED, slack=SLACK)
 
 
 @trees.register

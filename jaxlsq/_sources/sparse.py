@@ -111,7 +111,8 @@ class Sparse(Dense):
             return part.gram(), part.vecmat(vectors[..., slice(*span)], sizes.SPARSE_SERIAL)
 
         products = np.cumsum(np.diff(X.csr.indptr).astype(float) ** 2)
-        xx, found = merge_tiles(visit, add_up, _spans(products, sizes.SPARSE_PRODUCTS), 2, 0)
+        spans = _spans(products, max(sizes.SPARSE_PRODUCTS, 2 * self.features**2))
+        xx, found = merge_tiles(visit, add_up, spans, 2, 0)
         return sums._replace(
             xx={(0, 0): self._shaped(xx, 2)},
             xy=[found[..., :-1, :]],
@@ -140,8 +141,7 @@ class Sparse(Dense):
 
     def _means(self, X: Compressed, w: Any) -> Any:
         total = self.rows_in_all if w is None else nonzero(w.sum(dtype=float))
-        sums = X.column_sums(X.values if w is None else X.values * X.by_row(w))
-        return (sums / total).astype(X.dtype)
+        return (X.column_sums(w) / total).astype(X.dtype)
 
     def gradient(self, solved: Solved) -> newton.Gradient:
         (coef, origin, base), w = newton.Line.of(solved), self._weights
@@ -155,7 +155,7 @@ class Sparse(Dense):
 
     def extremes(self) -> Extremes:
         found, X = self.without_x.extremes(), self._counted
-        has_zero = X.column_sums() < found.nobs.item()
+        has_zero = X.column_counts < found.nobs.item()
 
         def side(values: np.ndarray) -> Array:
             largest = np.where(has_zero, 0, -np.inf).astype(X.dtype)
@@ -173,7 +173,8 @@ class Sparse(Dense):
     def scaled(self, scaling: Scaling) -> tuple[Compressed, Any]:
         """X and the weights, as `Scaling.scale` gives them."""
         X, w = self._counted, self._weights
-        values = np.ldexp(np.asarray(finite(X.values)), X.by_column(-scaling.x.astype(np.int32)))
+        values = X.by_column(np.ldexp(X.dtype.type(1), -scaling.x.astype(np.int32)))
+        values *= finite(X.values)
         return X.with_values(values), None if w is None else np.ldexp(
             finite(w), -2 * scaling.w.item()
         )

@@ -193,6 +193,11 @@ def _need(usable: Array, done: Array, has_rss: Array | None) -> Array:
     return xp.where(usable, xp.where(done, settled, Need.STEP), Need.QR)
 
 
+def step_contraction(solved: Solved, bounds: Bounds, spec: Spec, summing: Summing) -> Array:
+    """The most that a Newton step with the first rung's factor leaves of the error: γ·eps·λ."""
+    return _gamma(solved, summing) * spec.eps * bounds.inflation
+
+
 def judge_step(solved: Solved, bounds: Bounds, spec: Spec, summing: Summing) -> Array:
     """`[..., k]`: whether the answer after a Newton step is good enough, by (5)."""
     xp, factor, residual = namespace(solved.coef), solved.factor, solved.residual
@@ -203,8 +208,8 @@ def judge_step(solved: Solved, bounds: Bounds, spec: Spec, summing: Summing) -> 
         """A number that the rounding of y alone could erase has no digits to find."""
         return (error <= tolerance * signal) | (signal <= floor)
 
-    gamma = _gamma(solved, summing)
-    left = (gamma * spec.eps * bounds.inflation) * (gamma * bounds.gain * bounds.magnitude)
+    first = _gamma(solved, summing) * bounds.gain * bounds.magnitude
+    left = step_contraction(solved, bounds, spec, summing) * first
     done = left <= allowance(PROMISE / 2, bounds.scaled_coef, bounds.peak_vif / 2, residual)
     done = done & (bounds.magnitude <= MAX_SHIFT_LOSS * (bounds.scaled_coef + residual))
     if bounds.shift_loss is not None:

@@ -1,4 +1,4 @@
-"""Refinement of a QR solution, from residuals in doubled precision."""
+"""Refinement of a solution, from residuals in doubled precision."""
 
 from collections.abc import Callable
 from typing import NamedTuple
@@ -23,6 +23,8 @@ from .spec import Spec
 MAX_STEPS = 16
 # A step multiplies the error in the fitted values by at most this many times κ·eps.
 CONTRACTION = 8
+# The relative error, in eps, at which "auto" stops. That saves most problems a step.
+SLACK = 16
 
 
 class ExactGradient(NamedTuple):
@@ -64,6 +66,27 @@ class ExactGradient(NamedTuple):
         return ExactGradient(*(part.sum(0) for part in self))
 
 
+class Start(NamedTuple):
+    """An answer to refine."""
+
+    solved: Solved
+    total: Array  # [..., k]: the centred length of y
+    wanted: Array  # [..., k]
+    contraction: Array  # the most that a step with its factor leaves of the error in the fit
+
+    @classmethod
+    def of_qr(cls, solved: Solved, total: Array, scaling: Scaling) -> Start:
+        """That factor is exact for a matrix within eps of X, so it leaves κ·eps, not κ²·eps."""
+        xp, factor = namespace(solved.coef), solved.factor
+        assert factor.root is not None and factor.cond is not None
+        root, trace = factor.root, dot(factor.root, factor.root).sum(-1)
+        # Scaled columns hold entries under 2, which bounds their lengths, and so κ.
+        kappa = 2 * xp.sqrt(factor.nobs.astype(root.dtype) + 1) * xp.sqrt(trace)
+        kappa = xp.minimum(kappa, factor.cond * root.shape[-2] ** 0.5)
+        contraction = xp.minimum(CONTRACTION * float(np.finfo(root.dtype).eps) * kappa, 1)
+        return cls(solved, total, scaling.status < Status.TOO_FEW_ROWS.value, contraction)
+
+
 class _State(NamedTuple):
     steps: Array
     coef: Doubled  # [..., k, p]
@@ -75,8 +98,7 @@ class _State(NamedTuple):
 
 def refine(
     gradient_at: Callable[[Doubled, Doubled], ExactGradient],
-    solved: Solved,
-    total: Array,
+    given: Start,
     scaling: Scaling,
     spec: Spec,
     slack: float,
@@ -84,19 +106,15 @@ def refine(
 ) -> Solved:
     """Iterate `coef += G⁺ Xᵀ W r` until each parameter is within `slack` eps.
 
-    G⁺ comes from the QR factor, and all else is in doubled precision. The factor is exact for a
-    matrix within eps of X, so the error in the fitted values shrinks by κ·eps a step, not κ²·eps.
-    Holding `coef` doubled keeps its rounding from feeding that error. Under the scaled `sides` it
+    G⁺ comes from the answer's factor, and all else is in doubled precision. Holding `coef` doubled
+    keeps its rounding from feeding the error in the fitted values. Under the scaled `sides` it
     stays on its face, or else as it was.
     """
+    solved, total, wanted, contraction = given
     xp, factor, eps = namespace(solved.coef), solved.factor, spec.eps
     root, centre, ridge = factor.root, factor.centre, scaling.penalty(spec)
-    assert root is not None and factor.cond is not None
+    assert root is not None
     spread = xp.sqrt(dot(root, root))  # how far each coefficient can move for a unit of fit
-    # Scaled columns hold entries under 2, which bounds their lengths, and so κ.
-    kappa = 2 * xp.sqrt(factor.nobs.astype(root.dtype) + 1) * xp.sqrt(dot(spread, spread))
-    kappa = xp.minimum(kappa, factor.cond * root.shape[-2] ** 0.5)
-    contraction = xp.minimum(CONTRACTION * eps * kappa, 1)
     if centre is not None:
         mean, sqrt_weight = centre.shift + centre.offset, nonzero(centre.sqrt_weight)
         leverage = vecmat(mean, root)
@@ -144,7 +162,7 @@ def refine(
         intercept=Doubled.of(xp.zeros_like(rss) if solved.intercept is None else solved.intercept),
         rss=rss,
         last=xp.full_like(rss, np.inf),
-        active=xp.broadcast_to(scaling.status < Status.TOO_FEW_ROWS.value, rss.shape),
+        active=xp.broadcast_to(wanted, rss.shape),
     )
     end = while_loop(lambda state: (state.steps < MAX_STEPS) & state.active.any(), step, start)
     if sides is not None and solved.face is not None and sides.has_edges:

@@ -92,6 +92,14 @@ class Scaling(NamedTuple):
         return cls(x, y, w, None, nobs, log_weights, status)
 
     @classmethod
+    def unit(cls, solved: Solved) -> Scaling:
+        """One that changes nothing, for the data behind a NumPy answer that is in range."""
+        *batch, k, p = solved.coef.shape
+        kind = f"int{8 * solved.coef.dtype.itemsize}"  # as that of an `exponent`
+        x, y, w = (np.zeros((*batch, *core), kind) for core in ((p,), (k,), ()))
+        return cls(x, y, w, None, solved.factor.nobs[..., 0], None, solved.status)
+
+    @classmethod
     def of_extremes(cls, found: Extremes, spec: Spec) -> Scaling:
         xp = namespace(found.heaviest)
         sides = zip(found.below, found.above, strict=True)
