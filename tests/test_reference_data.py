@@ -87,6 +87,16 @@ def test_harwell_boeing(reference, name, method):
     np.testing.assert_allclose(norms, HARWELL_BOEING[name], rtol=2e-8)
 
 
+@pytest.mark.parametrize("name", HARWELL_BOEING)
+def test_harwell_boeing_as_sparse_matrices(reference, name):
+    X = scipy.io.mmread(reference / "hb" / f"{name}.mtx.gz", spmatrix=False)
+    y = scipy.io.mmread(reference / "hb" / f"{name}_rhs1.mtx.gz", spmatrix=False)[:, 0]
+    solution = lstsq(X, y)
+    assert solution.status == Status.OK
+    expected = np.linalg.lstsq(X.toarray(), y)[0]
+    assert np.linalg.norm(solution.coef - expected) < 1e-11 * np.linalg.norm(expected)
+
+
 def test_48_state_regressions_in_one_batch_give_the_residuals_of_plm(reference):
     panel = pd.read_csv(reference / "real" / "Produc.csv")
     published = pd.read_csv(reference / "real" / "Produc_pvcm_residuals.csv").residual

@@ -18,6 +18,7 @@ _NAMES = [
     "models",
     "sides",
     "panels",
+    "sparse",
     "inference",
     "tables",
 ]

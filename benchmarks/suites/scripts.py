@@ -68,6 +68,7 @@ OTHERS = [
         tolerance=panel.TOLERANCE,
         target=2,
     ),
+    Script("sparse 1000000x50000", "compressed", "SciPy lsmr", ("scipy",)),
     Script("fit_stream 20x200000x16", "stream", "NumPy QR loop"),
     *(
         Script(f"estimator {name} 20000x50", "estimators", "scikit-learn", SKLEARN, suffix)

@@ -73,7 +73,8 @@ def diagnose(
     if not is_jax(same) and not same.all():
         raise ValueError(
             "these are not the rows and weights that were fitted: their count or their residual "
-            "sum of squares differs. For new rows, use residuals or predict_interval."
+            "sum of squares differs. For new rows, use residuals or predict_interval. A fit with "
+            "counts cannot be diagnosed; fit its repeated rows."
         )
     return Diagnostics(
         **found.by_row._asdict(),

@@ -2,6 +2,7 @@
 
 import dataclasses
 import functools
+import inspect
 import numbers
 import warnings
 from collections.abc import Mapping, Sequence
@@ -30,6 +31,8 @@ from .regression import fit
 from .rolling import fit_rolling
 lazy from .._inputs.formula import Columns, Expansion
 lazy from .._inputs.panel_terms import PanelTerms, check_options
+
+PASSED_ON = frozenset(inspect.signature(fit).parameters) - {"X", "y"}
 
 
 def ols(
@@ -83,6 +86,9 @@ def ols(
     """
     if "intercept" in options:
         raise TypeError("ols takes the intercept from the formula; for none, write 'y ~ x - 1'")
+    if unknown := sorted(set(options) - PASSED_ON):
+        hint = "; for groups, name their columns in by" * ("groups" in unknown)
+        raise TypeError(f"ols takes no option {unknown[0]!r}{hint}")
     if not (max_columns is None or (isinstance(max_columns, numbers.Integral) and max_columns > 0)):
         raise ValueError(f"max_columns must be a positive integer or None, got {max_columns!r}")
     by = () if by is None else (str(by),) if is_single(by) else tuple(by)

@@ -248,7 +248,9 @@ def _on_sides(solved: Solved, about: About) -> Iterator[str]:
 
 
 def _on_one(solved: Solved, about: About) -> Iterator[str]:
-    if solved.status == Status.RANK_DEFICIENT:
+    if solved.status == Status.RANK_DEFICIENT and solved.trace is not None:
+        yield "Columns are collinear: the data do not determine every parameter."
+    elif solved.status == Status.RANK_DEFICIENT:
         rank = inference.rank(solved)
         size = len(param_names(solved, about)) - inference.active(solved).sum()
         size += 0 if solved.absorbed is None else solved.absorbed.rank

@@ -474,3 +474,10 @@ def test_a_fit_keeps_copies_of_only_the_context_that_it_uses():
 def test_a_lagged_fit_can_be_diagnosed():
     leverage = diagnose(ols("y ~ lag(x)", frame := {"x": X, "y": Y}), frame).leverage
     close(np.nansum(leverage), 2)
+
+
+@pytest.mark.parametrize("formula", ["y ~ a", "y ~ a | g"])
+def test_an_option_that_ols_would_ignore_is_refused(formula):
+    frame = dict.fromkeys("yag", (1, 2, 4))
+    with pytest.raises(TypeError, match=r"ols takes no option 'groups'; .* by"):
+        ols(formula, frame, groups=[0, 0, 1])
