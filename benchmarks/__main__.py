@@ -1,6 +1,6 @@
 """Time jaxlsq against its peers, and print each figure beside its target.
 
-Writes speed.json, speed.md and speed.png. Exits with 1 if jaxlsq fails or answers wrongly;
+Writes speed.json, speed.md and two charts. Exits with 1 if jaxlsq fails or answers wrongly;
 a missed target is reported, but is not an error.
 """
 

@@ -1,4 +1,4 @@
-"""Results as Markdown tables, JSON and a chart."""
+"""Results as Markdown tables, JSON and charts."""
 
 import dataclasses
 import importlib.util
@@ -15,6 +15,7 @@ LEGEND = (
     " one call adds, its output included. Error is that of the worst problem, against NumPy in"
     " float64 or, for a fresh process, against the peer."
 )
+SCRIPT = "script: "  # begins the name of a race between whole scripts
 COLOURS = {Role.OURS: "tab:blue", Role.SAFE: "tab:orange", Role.UNGUARDED: "darkgrey"}
 
 
@@ -82,11 +83,15 @@ def write(folder: Path, about: dict[str, str], bench: Bench) -> list[Path]:
     text.write_text("\n".join([*sections, *map(race_table, bench.races)]), encoding="utf-8")
     compared = [race for race in bench.races if not math.isnan(race.fastest())]
     if not importlib.util.find_spec("matplotlib"):
-        print("- Skipped the chart: matplotlib is not installed.")
-    elif compared:
-        _draw(chart, compared)
-        return [data, text, chart]
-    return [data, text]
+        print("- Skipped the charts: matplotlib is not installed.")
+        return [data, text]
+    sound = [race for race in compared if not math.isnan(race.fastest(Role.OURS))]
+    scripts = [race for race in sound if race.name.startswith(SCRIPT)]
+    charts = {chart: (_draw, compared), folder / "scripts.png": (_draw_scripts, scripts)}
+    charts = {path: (draw, races) for path, (draw, races) in charts.items() if races}
+    for path, (draw, races) in charts.items():
+        draw(path, races)
+    return [data, text, *charts]
 
 
 def _record(entry: Entry) -> dict:
@@ -121,6 +126,27 @@ def _draw(path: Path, races: Sequence[Race]) -> None:
     axes.grid(alpha=0.3)
     chart.legend(loc="outside right upper", fontsize=8)
     chart.savefig(path, dpi=130)
+
+
+def _draw_scripts(path: Path, races: Sequence[Race]) -> None:
+    from matplotlib import figure
+
+    speeds = [(race.fastest() / race.fastest(Role.OURS), race) for race in races]
+    speeds.sort(key=lambda pair: pair[0])
+    chart = figure.Figure(figsize=(8, 0.9 + 0.23 * len(races)), layout="constrained")
+    axes = chart.subplots()
+    for row, (speed, race) in enumerate(speeds):
+        peer = next(entry.name for entry in race.entries if entry.role == Role.SAFE)
+        axes.barh(row, speed - 1, left=1, color=COLOURS[Role.OURS])
+        axes.annotate(f" {speed:.1f}× {peer}", (max(speed, 1), row), va="center", fontsize=8)
+    names = [race.name.removeprefix(SCRIPT).rpartition(",")[0] for _, race in speeds]
+    axes.set_yticks(range(len(speeds)), names, fontsize=8)
+    axes.axvline(1, color="black", linewidth=0.8)
+    axes.set(xscale="log", xlim=(0.7, 4 * speeds[-1][0]), xlabel="speed-up of a whole script")
+    axes.set_xticks([1, 2, 5, 10, 20], [f"{tick}×" for tick in (1, 2, 5, 10, 20)])
+    axes.minorticks_off()
+    axes.spines[["top", "right"]].set_visible(False)
+    chart.savefig(path, dpi=100)
 
 
 def _note(entry: Entry) -> str:

@@ -15,6 +15,7 @@ from typing import NamedTuple
 import numpy as np
 
 from benchmarks.harness import ROUNDS, Bench, Entry, Race, Role, worst_error
+from benchmarks.report import SCRIPT
 from benchmarks.scripts import panel
 
 OURS = "jaxlsq"
@@ -89,7 +90,7 @@ FIRST_CALLS = {
 
 def run(bench: Bench) -> None:
     def speedup(script: Script) -> float:
-        race = _race(bench, f"script: {script.case}", script)
+        race = _race(bench, SCRIPT + script.case, script)
         bench.figure(f"Speed-up ({race.name})", race.speedup(OURS), at_least=script.target)
         return race.speedup(OURS)
 
