@@ -1,7 +1,7 @@
 """Choose the ridge penalty by cross-validation."""
 
 import dataclasses
-from typing import Literal, NamedTuple, cast
+from typing import Literal, NamedTuple
 
 import numpy as np
 
@@ -9,7 +9,8 @@ from .._inputs.call import read_call
 from .._inputs.conversion import ArrayInput, as_array
 from .._inputs.labels import Labels
 from .._inputs.options import CovOption, MethodOption, MissingOption, check_flag, check_method
-from .._kernels.arrays import Array, NumpyOrJax, is_jax
+from .._kernels import trees
+from .._kernels.arrays import Array, is_jax
 from .._methods.solve import Method
 from .._methods.targets import without_targets
 from .._models.path import best_penalty, for_display, ridge_path
@@ -32,6 +33,7 @@ def ridge_cv(
     *,
     criterion: Literal["loo", "gcv"] = "loo",
     per_target: bool = True,
+    loo_residuals: bool = False,
     intercept: bool = True,
     weights: ArrayInput | None = None,
     cov: CovOption = "classical",
@@ -54,6 +56,7 @@ def ridge_cv(
             cross-validation.
         per_target: Whether each target chooses its own penalty, or all share the one with the
             least sum of errors.
+        loo_residuals: Whether to keep each row's leave-one-out error at each penalty.
 
     Example:
         >>> path = ridge_cv([1, 2, 3, 4, 5], [1, 3, 2, 5, 3], [0.1, 1, 10, 100])
@@ -88,10 +91,12 @@ def ridge_cv(
         call = dataclasses.replace(
             call, data=call.data._replace(penalties=grid.astype(call.layout.dtype))
         )
-    solved, path = execute(_Search(check_method(method), call.cov, criterion, is_shared), call)
+    residuals = check_flag("loo_residuals", loo_residuals)
+    search = _Search(check_method(method), call.cov, criterion, is_shared, residuals)
+    solved, path = execute(search, call)
     chosen = Fit(solved, finish(solved, call, Labels.of(X, y)), rows_given(call.n, solved.status))
-    best, tried, loo, gcv, df, intercepts, coefs = (cast(NumpyOrJax, writable(a)) for a in path)
-    return RidgePath(chosen, best, tried, loo, gcv, df, intercepts, coefs, criterion=criterion)
+    best, tried, loo, gcv, df, intercepts, coefs, each_row = trees.map(writable, path)
+    return RidgePath(chosen, best, tried, loo, gcv, df, intercepts, coefs, criterion, each_row)
 
 
 def _read_penalties(given: ArrayInput) -> Array:
@@ -108,7 +113,7 @@ def _read_penalties(given: ArrayInput) -> Array:
 
 class _Found(NamedTuple):
     solved: Solved
-    path: tuple[Array, ...]  # the arrays of a `RidgePath`
+    path: tuple[Array | None, ...]  # the arrays of a `RidgePath`
 
 
 @dataclasses.dataclass(frozen=True)
@@ -117,9 +122,10 @@ class _Search:
     cov: Kind
     criterion: str
     is_shared: bool  # whether all the targets take one penalty
+    residuals: bool  # whether to keep the leave-one-out error of each row
 
     def __call__(self, run: Runner) -> _Found:
-        source, path = run.source, ridge_path(run)
+        source, path = run.source, ridge_path(run, residuals=self.residuals)
         penalty = best_penalty(path, self.criterion, is_shared=self.is_shared)
         is_apart = not self.is_shared and source.targets != 1
         source = source.targets_apart() if is_apart else source

@@ -13,6 +13,7 @@ otherwise from QR.
 """
 
 import math
+from collections.abc import Callable
 from typing import NamedTuple
 
 import numpy as np
@@ -56,6 +57,7 @@ class Path(NamedTuple):
     intercept: Array  # [..., k, L]
     loo: Array  # [..., k, L]
     gcv: Array  # [..., k, L]
+    residuals: Array | None = None  # [..., k, L, n]: each row's leave-one-out error, unweighted
 
 
 class _Spectrum(NamedTuple):
@@ -68,15 +70,26 @@ class _Spectrum(NamedTuple):
     nobs: Array  # [...]
 
 
-def ridge_path(run: Runner) -> Path:
+class _Unpenalised(NamedTuple):
+    """Weighted rows in the fit with no penalty."""
+
+    U: Array  # [..., n, m]
+    r: Array  # [..., n, k]
+    free: Array  # [..., n]: one less the leverage
+    w: Array | None  # [..., n]
+
+
+def ridge_path(run: Runner, *, residuals: bool) -> Path:
     """The path at `spec.penalties`, or on a default grid if that is None.
 
     It has no derivative. A problem with invalid data gets numbers that mean nothing.
     """
     source: Dense = run.source.without_clusters()
     if math.prod(source.batch) * source.targets == 0:
-        return for_no_problems(lambda one: ridge_path(run.over(one)), source)
+        return for_no_problems(lambda one: ridge_path(run.over(one), residuals=residuals), source)
     size = GRID_SIZE if source.spec.penalties is None else source.spec.penalties.shape[-1]
+    # A tile may be padded with rows, so the stages are told how many residuals to give.
+    n = source.rows_in_all if residuals else None
     quick = Work(4, columns=size)
     careful = Work(4, sizes.THIRD_RUNG_SHARE, copies=True)
 
@@ -84,8 +97,8 @@ def ridge_path(run: Runner) -> Path:
         own = run.over(designs)
         is_wide = designs.rows_in_all <= designs.features + designs.spec.intercept
         stage = _by_rows if is_wide else _by_cholesky
-        path, flags = own.map(lambda tile: tile.call(stage), work=quick)
-        return repair(own, flags, _careful, path, careful)
+        path, flags = own.map(lambda tile: tile.call(stage, n=n), work=quick)
+        return repair(own, flags, lambda tile: tile.call(_by_qr, n=n), path, careful)
 
     # Centring must leave a row to factor.
     return batched(lambda source: each_design_once(climb, source), source.with_rows(2))
@@ -105,18 +118,14 @@ def best_penalty(path: Path, criterion: str, *, is_shared: bool) -> Array:
     return only(((penalties >= 0) & (penalties < np.inf)).all(-1), best)
 
 
-def for_display(path: Path, penalty: Array, failed: Array) -> tuple[Array, ...]:
+def for_display(path: Path, penalty: Array, failed: Array) -> tuple[Array | None, ...]:
     """The arrays of a `RidgePath`: one of each for every target, and NaN for those that failed."""
     errors = path.loo * path.loo, path.gcv * path.gcv
-    arrays = penalty, path.penalties, *errors, path.df, path.intercept, path.coef
-    return tuple(choose(~failed, a, np.nan) for a in arrays)
+    arrays = penalty, path.penalties, *errors, path.df, path.intercept, path.coef, path.residuals
+    return trees.map(lambda a: choose(~failed, a, np.nan), arrays)
 
 
-def _careful(run: Runner) -> Path:
-    return run.call(_by_qr)
-
-
-def _by_cholesky(source: Dense) -> tuple[Path, Array]:
+def _by_cholesky(source: Dense, *, n: int | None) -> tuple[Path, Array]:
     """The path in two passes over the rows, and whether that may have cost too many digits."""
     xp, spec = namespace(source.rows.X), source.spec
     solved, bounds = solve_moments(*source.moments(), spec)
@@ -128,22 +137,24 @@ def _by_cholesky(source: Dense) -> tuple[Path, Array]:
 
     limit = spec.eps**-DIGITS_LOST
     least_free = (bounds.inflation * bounds.magnitude / solved.residual).max(-1) / limit
-    constants = factor.centre, solved.y_mean, basis, c, _shrinkage(ratio), least_free
-    press, rss, cancelled = source.merged(_errors, add_up, *constants)
+    line, shrink = (factor.centre, solved.y_mean, basis, c), _shrinkage(ratio)
+    press, rss, cancelled = source.merged(_errors, add_up, *line, shrink, least_free)
     doubtful = (cancelled > 0) | ~(s[..., -1] <= limit * s[..., 0])
     means = None
     if factor.centre is not None:
         assert solved.y_mean is not None
         means = Origin(factor.centre.shift + factor.centre.offset, solved.y_mean)
     path = _assemble(_Spectrum(s, basis, c, means, factor.nobs), penalties, ratio, press, rss)
+    if n is not None:
+        path = path._replace(residuals=_residuals(_project(source.rows, *line), c, shrink)[..., :n])
     return path, xp.broadcast_to(doubtful[..., None], rss.shape)
 
 
-def _by_rows(source: Dense) -> tuple[Path, Array]:
+def _by_rows(source: Dense, *, n: int | None) -> tuple[Path, Array]:
     """The path of columns that span the rows, from `A Aᵀ = U S² Uᵀ`, and whether to doubt it."""
     spec, rows = source.spec, source.rows
     A, b, w, centre, y_mean, ones = Centred.of(rows, intercept=spec.intercept)
-    xp, n, (nobs, _) = namespace(A), A.shape[-2], rows.tally(w, likelihood=False)
+    xp, size, (nobs, _) = namespace(A), A.shape[-2], rows.tally(w, likelihood=False)
     K = matmul(A, A.mT)
     # The intercept's direction and those of dropped rows are raised above the rest, to come first.
     height = 2 * abs(K).sum(-1).max(-1, keepdims=True)
@@ -152,19 +163,21 @@ def _by_rows(source: Dense) -> tuple[Path, Array]:
     if w is not None:
         K = K + diagonal_matrix(only(w == 0, height, 0))
     U, squares, _ = svd(K)
-    place = lift(xp.arange(n, dtype=np.int32), squares.ndim)
-    kept = place >= (n - nobs + int(spec.intercept))[..., None]
+    place = lift(xp.arange(size, dtype=np.int32), squares.ndim)
+    kept = place >= (size - nobs + int(spec.intercept))[..., None]
     U = only(kept[..., None, :], U, 0)
     s = only(kept, xp.sqrt(xp.maximum(squares, spec.eps * height)), np.inf)
 
     penalties, ratio = _penalties(spec, s, exponent(xp.ones((), s.dtype)))
     c, nothing = matmul(b, U), xp.zeros_like(b)
-    press = _press(U, nothing.mT, nothing[..., 0, :], w, c, _shrinkage(ratio))
+    exact, shrink = _Unpenalised(U, nothing.mT, nothing[..., 0, :], w), _shrinkage(ratio)
     means = (
         None if centre is None or y_mean is None else Origin(centre.shift + centre.offset, y_mean)
     )
     spectrum = _Spectrum(s, matmul(A.mT, U / (s * s)[..., None, :]), c, means, nobs)
-    path = _assemble(spectrum, penalties, ratio, press, nothing[..., 0])
+    path = _assemble(spectrum, penalties, ratio, _press(exact, c, shrink), nothing[..., 0])
+    if n is not None:
+        path = path._replace(residuals=_residuals(exact, c, shrink)[..., :n])
     # A default grid begins at the weakest direction, so it cannot hide the error in that.
     least = squares[..., -1:] + (0 if spec.penalties is None else penalties.min(-1, keepdims=True))
     is_sound = in_range(height) & (height <= spec.eps**-DIGITS_LOST * least)
@@ -181,6 +194,14 @@ def _errors(
     least_free: Array,
 ) -> tuple[Array, Array, Array]:
     """The `_press`, the unpenalised rss, and how many rows have too high a leverage for them."""
+    plain = _project(rows, centre, y_mean, basis, c)
+    cancelled = (~(plain.free >= least_free[..., None])).sum(-1, dtype=np.int32)
+    return _press(plain, c, shrink), dot(plain.r, plain.r, -2), cancelled
+
+
+def _project(
+    rows: Rows, centre: Centre | None, y_mean: Array, basis: Array, c: Array
+) -> _Unpenalised:
     X, Y, w = rows.counted(centre and Origin(centre.shift, y_mean))
     U, own = matmul(X, basis), 0.0
     if centre is not None:
@@ -189,12 +210,10 @@ def _errors(
     if w is not None:
         sqrt_w = namespace(w).sqrt(w)[..., None]
         U, Y = sqrt_w * U, sqrt_w * Y
-    free, r = 1 - dot(U, U) - own, Y - matmul(U, c.mT)
-    cancelled = (~(free >= least_free[..., None])).sum(-1, dtype=np.int32)
-    return _press(U, r, free, w, c, shrink), dot(r, r, -2), cancelled
+    return _Unpenalised(U, Y - matmul(U, c.mT), 1 - dot(U, U) - own, w)
 
 
-def _by_qr(source: Dense) -> Path:
+def _by_qr(source: Dense, *, n: int | None) -> Path:
     """The path of any problem: backward stable for each column, whatever its length."""
     spec, skip, scaling = source.spec, int(source.spec.intercept), source.survey()
     X, Y, w = scaling.centred(source.rows)
@@ -232,7 +251,9 @@ def _by_qr(source: Dense) -> Path:
     r, free = xp.where(pinned[..., None], 0, r), xp.where(pinned, 0, free)
 
     def visit(rows: Rows, c: Array, shrink: Array) -> Array:
-        return _press(rows.X[..., 1:], rows.Y, rows.X[..., 0], rows.weights, c, shrink)
+        return _press(
+            _Unpenalised(rows.X[..., 1:], rows.Y, rows.X[..., 0], rows.weights), c, shrink
+        )
 
     penalties, ratio = _penalties(spec, s, power + scaling.w[..., None])
     rows = Rows(join([free[..., None], U]), r, w, source.rows.dtype)
@@ -240,6 +261,9 @@ def _by_qr(source: Dense) -> Path:
     means = means and means._replace(x=times_power_of_two(means.x, relative))
     spectrum = _Spectrum(s, Vt.mT / s[..., None, :], c, means, scaling.nobs)
     path = _assemble(spectrum, penalties, ratio, press, dot(r, r, -2))
+    if n is not None:
+        residuals = _residuals(_Unpenalised(U, r, free, w), c, _shrinkage(ratio))[..., :n]
+        path = path._replace(residuals=times_power_of_two(residuals, scaling.y[..., None, None]))
     error = (scaling.y + scaling.w[..., None])[..., None]
     return path._replace(
         coef=times_power_of_two(path.coef, (scaling.y - power)[..., None, None]),
@@ -283,18 +307,29 @@ def _shrinkage(ratio: Array) -> Array:
     return 1 / (1 + ratio * ratio)
 
 
-def _press(U: Array, r: Array, free: Array, w: Array | None, c: Array, shrink: Array) -> Array:
+def _press(rows: _Unpenalised, c: Array, shrink: Array) -> Array:
     """`[..., k, L]`: the sum of the squared leave-one-out errors of the rows that count."""
+    return namespace(c).moveaxis(_left_out(lambda e: dot(e, e, -2), rows, c, shrink), 0, -2)
+
+
+def _residuals(rows: _Unpenalised, c: Array, shrink: Array) -> Array:
+    """`[..., k, L, n]`: the leave-one-out errors without their weights; NaN in a dropped row."""
+    xp, w = namespace(c), rows.w
+    errors = xp.moveaxis(_left_out(lambda e: e.mT, rows, c, shrink), 0, -3)
+    return errors if w is None else errors / xp.sqrt(only(w != 0, w))[..., None, None, :]
+
+
+def _left_out(keep: Callable[[Array], Array], rows: _Unpenalised, c: Array, shrink: Array) -> Array:
+    """`keep` of each target's weighted leave-one-out errors `[..., n, L]`, along a first axis."""
+    U, r, free, w = rows
     xp, free = namespace(U), free[..., None] + matmul(U * U, shrink.mT)
     free = free if w is None else only(w[..., None] != 0, free, np.inf)
 
     def of_target(target: tuple[Array, Array]) -> Array:
         r, c = target
-        errors = (r[..., None] + matmul(U, (shrink * c[..., None, :]).mT)) / free
-        return dot(errors, errors, -2)
+        return keep((r[..., None] + matmul(U, (shrink * c[..., None, :]).mT)) / free)
 
-    by_target = xp.moveaxis(r, -1, 0), xp.moveaxis(c, -2, 0)
-    return xp.moveaxis(map_stacked(of_target, by_target), 0, -2)
+    return map_stacked(of_target, (xp.moveaxis(r, -1, 0), xp.moveaxis(c, -2, 0)))
 
 
 def _assemble(

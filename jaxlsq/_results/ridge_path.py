@@ -30,6 +30,8 @@ class RidgePath:
         intercepts: The intercept at each penalty; 0 if there is none.
         coefs: `[..., L, p]`.
         criterion: `"loo"` or `"gcv"`.
+        loo_residuals: `[..., L, n]`: each eᵢ, as y less its prediction, and NaN in a dropped row.
+            None unless it was asked for.
     """
 
     fit: Fit
@@ -41,6 +43,7 @@ class RidgePath:
     intercepts: NumpyOrJax
     coefs: NumpyOrJax
     criterion: str = static()
+    loo_residuals: NumpyOrJax | None = None
 
     @property
     def status(self) -> NumpyOrJax:
