@@ -8,6 +8,7 @@ import jaxlsq
 
 PACKAGE = pathlib.Path(jaxlsq.__file__).parent
 LAYERS = [
+    "sklearn",
     "_api",
     "_results",
     "_inputs",
