@@ -8,8 +8,10 @@ import numpy as np
 from .._inputs.call import read_call
 from .._inputs.conversion import ArrayInput, as_array
 from .._inputs.labels import Labels
-from .._inputs.options import CovOption, MethodOption, MissingOption, check_flag, check_method
-from .._kernels import trees
+from .._inputs.options import CovOption, MethodOption, MissingOption, check_flag
+from .._inputs.side_conditions import SideOptions
+from .._inputs.sparse_input import is_sparse
+from .._kernels import sizes, trees
 from .._kernels.arrays import Array, is_jax
 from .._methods.solve import Method
 from .._methods.targets import without_targets
@@ -48,7 +50,7 @@ def ridge_cv(
     here are those of `fit`; `cov` and `method` apply to the chosen fit.
 
     Args:
-        X: `[..., n, p]`, or a frame.
+        X: `[..., n, p]`, a SciPy sparse matrix, or a frame.
         y: `[..., n]`, or `[..., n, k]` for several targets.
         penalties: `[L]` or `[..., L]`, in any order; 0 is allowed. By default, 50 that span each
             problem's squared singular values.
@@ -77,9 +79,15 @@ def ridge_cv(
         missing=missing,
         min_obs=min_obs,
         rcond=rcond,
+        takes_sparse=True,
     )
     if call.p == 0:
         raise ValueError("ridge_cv needs at least one feature to penalise")
+    if is_sparse(X) and min(call.n, call.p) > sizes.FACTORED_COLUMNS:
+        raise ValueError(
+            f"leave-one-out errors need a sparse X with at most {sizes.FACTORED_COLUMNS} rows or "
+            f"columns, and this is {call.n} × {call.p}; compare the penalties over a few folds"
+        )
     is_shared = not check_flag("per_target", per_target)
     if is_shared and call.drop is Drop.ANY and call.k > 1 and penalties is None:
         raise ValueError(
@@ -92,7 +100,7 @@ def ridge_cv(
             call, data=call.data._replace(penalties=grid.astype(call.layout.dtype))
         )
     residuals = check_flag("loo_residuals", loo_residuals)
-    search = _Search(check_method(method), call.cov, criterion, is_shared, residuals)
+    search = _Search(call.method(method, SideOptions()), call.cov, criterion, is_shared, residuals)
     solved, path = execute(search, call)
     chosen = Fit(solved, finish(solved, call, Labels.of(X, y)), rows_given(call.n, solved.status))
     best, tried, loo, gcv, df, intercepts, coefs, each_row = trees.map(writable, path)

@@ -83,7 +83,7 @@ class _Linear(MultiOutputMixin, RegressorMixin, BaseEstimator):
         weights = check_weights(sample_weight, y)
         options = {"intercept": self.fit_intercept, "weights": weights, "missing": "flag"}
         if getattr(self, "positive", False):
-            options["bounds"] = 0, None
+            return X, y, options | {"bounds": (0, None)}
         return X, y, options
 
     def _keep(self, result: Fit, *, squeeze: bool) -> Self:
@@ -140,7 +140,7 @@ class LinearRegression(_Linear):
         X, y, options = self._read(X, y, sample_weight)
         result = fit(X, y, cov=None if self.positive else "classical", **options)
         self._root, self._size = result.solved.factor.root, min(X.shape)
-        vars(self).pop("rank_", None)
+        self.__dict__.pop("rank_", None)
         if self._root is not None:
             self.rank_ = int(result.rank.max()) - int(self.fit_intercept)
         return self._keep(result, squeeze=False)
@@ -244,7 +244,7 @@ class RidgeCV(_Linear):
         alphas = np.array(self.alphas, float, ndmin=1)
         if sample_weight is not None:
             params["sample_weight"] = options["weights"]
-        vars(self).pop("cv_results_", None)
+        self.__dict__.pop("cv_results_", None)
         if self.cv is not None:
             return self._by_folds(X, y, alphas, params)
         if self.scoring is not None:
@@ -384,7 +384,8 @@ class ElasticNet(_Linear):
         coef = np.asarray(result.coef).reshape(X.shape[1], -1)
         r = y.reshape(len(y), -1) - (X @ coef + result.intercept)
         gap = duality_gap(X, r, w / total, coef, l1, l2, positive=self.positive)
-        self.dual_gap_, self.n_iter_ = (gap[0], 1) if len(gap) == 1 else (gap, [1] * len(gap))
+        self.dual_gap_ = gap[0] if len(gap) == 1 else gap
+        self.n_iter_ = 1 if len(gap) == 1 else [1] * len(gap)
         return self._keep(result, squeeze=True)
 
     @property

@@ -8,9 +8,11 @@ import mpmath
 import numpy as np
 import pandas as pd
 import pytest
+from scipy import sparse
 
 import jaxlsq
 from jaxlsq import Status
+from jaxlsq._kernels.compressed import Compressed
 
 pytestmark = [
     pytest.mark.filterwarnings("ignore::jaxlsq.FitWarning"),
@@ -186,3 +188,76 @@ def test_wide_paths_equal_refitting_without_each_row(kind, intercept):
     loo, gcv, df, params = map(np.array, zip(*expected, strict=True))
     np.testing.assert_allclose([path.loo, path.gcv, path.df], [loo, gcv, df], rtol=1e-8)
     np.testing.assert_allclose(path.coefs, params[:, int(intercept) :], rtol=1e-8)
+
+
+def refitted_residuals(X, y, w, penalty):
+    """`[..., n]`: each row's y less its prediction by the fit without it; NaN if it is dropped."""
+    A = np.c_[np.ones(len(X)), X]
+    ridge = penalty**0.5 * np.eye(A.shape[1])[1:]
+    found = np.full(y.shape, np.nan)
+    for row in np.flatnonzero(w):
+        sqrt_w = np.sqrt(w * (np.arange(len(X)) != row))
+        targets = np.concatenate([(y.T * sqrt_w).T, np.zeros((len(ridge), *y.shape[1:]))])
+        params = np.linalg.lstsq(np.r_[A * sqrt_w[:, None], ridge], targets)[0]
+        found[row] = y[row] - A[row] @ params
+    return found.T
+
+
+@pytest.mark.parametrize("container", [np.asarray, sparse.csr_array])
+@pytest.mark.parametrize("kind", ["tall", "collinear", "wide", "repeated row"])
+def test_residuals_equal_refitting_without_each_row(kind, container):
+    rng, penalties = np.random.default_rng(0), [0.01, 30.0]
+    X = rng.normal(size=(N, P if kind in ("tall", "collinear") else 2 * N)) + 3
+    y, w = 1e3 * rng.normal(size=(N, 2)), np.arange(N) % 5 * 1e2
+    if kind == "collinear":
+        X[:, 0] = X[:, 1] + X[:, 2]
+    if kind == "repeated row":
+        X[1], penalties[0] = X[2], 1e-3
+    path = jaxlsq.ridge_cv(container(X), y, penalties, weights=w, loo_residuals=True)
+    expected = np.stack([refitted_residuals(X, y, w, penalty) for penalty in penalties], -2)
+    np.testing.assert_allclose(path.loo_residuals, expected, rtol=1e-8, strict=True)
+    np.testing.assert_allclose(path[1].loo_residuals, expected[1], rtol=1e-8, strict=True)
+    assert jaxlsq.ridge_cv(container(X), y, penalties).loo_residuals is None
+
+
+def test_residuals_keep_their_shape_under_transformations():
+    X, y = (jax.ShapeDtypeStruct(shape, np.float32) for shape in [(5, 9, 2), (5, 9, 3)])
+    search = functools.partial(jaxlsq.ridge_cv, method="cholesky", loo_residuals=True)
+    assert jax.eval_shape(jax.vmap(search), X, y).loo_residuals.shape == (5, 3, 50, 9)
+
+
+# Without Q, a leverage within rounding of 1 cannot be told from 1.
+@pytest.mark.parametrize("name", [name for name in CASES if name != "leverage near 1"])
+def test_a_sparse_path_equals_refitting_without_each_row(name):
+    X, y, w = CASES[name]
+    path = jaxlsq.ridge_cv(sparse.coo_array(X), y, PENALTIES, weights=w)
+    expected = [brute_force(X, y, w, penalty) for penalty in PENALTIES]
+    loo, gcv, df, params = map(np.array, zip(*expected, strict=True))
+    np.testing.assert_allclose([path.loo, path.gcv, path.df], [loo, gcv, df], rtol=1e-8)
+    np.testing.assert_allclose(np.c_[path.intercepts, path.coefs], params, rtol=1e-8, atol=1e-30)
+
+
+def test_many_dummies_are_never_dense_all_at_once(monkeypatch):
+    rng, n, levels, penalty = np.random.default_rng(0), 20_000, 32, 5.0
+    codes, y = np.append(0, rng.integers(1, levels, n - 1)), rng.normal(size=n)
+    X = sparse.csr_array((np.ones(n), (np.arange(n), codes)), (n, levels + 1))
+    heights, dense = [], Compressed.dense
+    monkeypatch.setattr(Compressed, "dense", lambda X: heights.append(X.shape[-2]) or dense(X))
+    path = jaxlsq.ridge_cv(X, y, [penalty], intercept=False, loo_residuals=True)
+    assert max(heights) < n
+    others = (np.bincount(codes, y)[codes] - y) / (np.bincount(codes)[codes] - 1 + penalty)
+    np.testing.assert_allclose(path.loo_residuals[0], y - others, rtol=0, atol=1e-12)
+
+
+def test_a_sparse_x_of_very_many_columns_goes_by_its_rows():
+    rng, penalties = np.random.default_rng(0), [0.1, 10.0]
+    used = rng.normal(size=(6, 7)) * (rng.random((6, 7)) < 0.6)
+    X, y = sparse.hstack([used, sparse.csr_array((6, 5000))], "csr"), rng.normal(size=6)
+    path = jaxlsq.ridge_cv(X, y, penalties)
+    loo, *_, params = zip(*(brute_force(used, y, np.ones(6), p) for p in penalties), strict=True)
+    np.testing.assert_allclose(path.loo, loo, rtol=1e-8)
+    np.testing.assert_allclose(np.c_[path.intercepts, path.coefs[:, :7]], params, rtol=1e-8)
+    with pytest.raises(ValueError, match="larger penalties"):
+        jaxlsq.ridge_cv(X[[0, 0, 1, 2, 3, 4]], y, [0.0])
+    with pytest.raises(ValueError, match="at most 4096 rows or columns"):
+        jaxlsq.ridge_cv(sparse.eye_array(5000), np.ones(5000))
