@@ -4,6 +4,9 @@ from sklearn.model_selection import cross_val_score
 
 from benchmarks.scripts import regression
 
+# At its default tolerance, scikit-learn's lasso stops short of the digits that are compared.
+LASSO = {"alpha": 0.1, "tol": 1e-10}
+
 
 def errors(estimator):
     X, y = regression(20_000, 50)
@@ -44,3 +47,15 @@ def peer_ridge_cv():
     from sklearn.linear_model import RidgeCV
 
     return errors(RidgeCV())
+
+
+def ours_lasso():
+    from jaxlsq.sklearn import Lasso
+
+    return errors(Lasso(**LASSO))
+
+
+def peer_lasso():
+    from sklearn.linear_model import Lasso
+
+    return errors(Lasso(**LASSO))

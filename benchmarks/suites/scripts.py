@@ -77,6 +77,7 @@ OTHERS = [
             ("LinearRegression", "_linear"),
             ("Ridge", "_ridge"),
             ("RidgeCV", "_ridge_cv"),
+            ("Lasso", "_lasso"),
         ]
     ),
 ]

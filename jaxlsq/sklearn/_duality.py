@@ -7,7 +7,8 @@ with the columns. Scaled by `s = min(1, l1 / ‖g‖∞)` the residual is a poin
     gap = ½ (1 − s)² ρ + l1·‖β‖₁ − s·βᵀg
 
 With l1 = 0 that bound is useless, and the curvature gives `‖g‖² / (2·l2)`. With no penalty at all
-there is no bound, and `‖g‖²` stands in. Under β ≥ 0, only the positive part of g is limited.
+there is no bound, and `‖g‖²` stands in. Under β ≥ 0, a negative entry of g counts for nothing in
+`‖g‖∞`, nor in `‖g‖²` where β is 0.
 """
 
 from typing import Any
@@ -22,7 +23,7 @@ def duality_gap(
     g = X.T @ (w[:, None] * r) - l2 * coef
     pull = np.maximum(g, 0) if positive else abs(g)
     if l1 == 0:
-        return (pull**2).sum(0) / (2 * l2 or 1)
+        return (np.where(coef == 0, pull, g) ** 2).sum(0) / (2 * l2 or 1)
     s = l1 / np.maximum(pull.max(0), l1)
     rho = w @ r**2 + l2 * (coef**2).sum(0)
     gap = (1 - s) ** 2 * rho / 2 + (l1 * abs(coef) - s * coef * g).sum(0)
