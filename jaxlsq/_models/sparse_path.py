@@ -48,13 +48,13 @@ def by_sparse_rows(source: Sparse, *, n: int | None) -> tuple[Path, Array]:
 
     It works in float64, as with very many columns no QR can make up for lost digits.
     """
-    dtype, wide = source.rows.dtype, np.dtype(float)
-    spec = trees.map(lambda a: a.astype(wide) if a.dtype == dtype else a, source.spec)
-    blank = source.without_x.rows.replace(dtype=wide)
+    dtype, double = source.rows.dtype, np.dtype(float)
+    spec = trees.map(lambda a: a.astype(double) if a.dtype == dtype else a, source.spec)
+    blank = source.without_x.rows.replace(dtype=double)
     rows = Centred.of(blank, intercept=spec.intercept)
     nobs, _ = blank.tally(rows.w, likelihood=False)
     w = np.ones(source.rows_in_all) if rows.w is None else np.ravel(rows.w)
-    X, sqrt_w, mean = source.X.astype(wide).measured(None, w), np.sqrt(w), None
+    X, sqrt_w, mean = source.X.astype(double).measured(None, w), np.sqrt(w), None
     if spec.intercept:
         mean = (w / (w.sum() or 1)) @ X.csr
         shift = np.where(X.mostly_stored(nobs.item()), mean, 0)
@@ -72,7 +72,7 @@ def by_sparse_rows(source: Sparse, *, n: int | None) -> tuple[Path, Array]:
     path, doubtful = path_by_products(K, rows, nobs, spec, n)
     if source.features > sizes.FACTORED_COLUMNS:
         # Invalid data are left to the status, and a constant y has nothing to lose.
-        matters = np.isfinite(K).all() & (np.asarray(finite(dot(rows.b, rows.b))) > 0)
+        matters = np.isfinite(np.asarray(K)).all() & (np.asarray(finite(dot(rows.b, rows.b))) > 0)
         if (doubtful & matters).any():
             raise ValueError(
                 "the rows of this sparse X are too nearly dependent for its least penalty; give "
@@ -112,10 +112,12 @@ def by_triangle(source: Sparse, *, n: int | None) -> Path:
 
 
 def _scaled(rows: Rows, scaling: Scaling, noise: Array, *fit: Any) -> Unpenalised:
+    """`project` the scaled rows on `fit`. A leverage within `noise` of 1 is 1."""
     plain = project(scaling.scale(rows), *fit)
     return plain.pinned(plain.free <= noise)
 
 
 def _errors(rows: Rows, shrink: Array, c: Array, line: tuple[Any, ...]) -> tuple[Array, Array]:
+    """The `sum_of_errors` and the unpenalised rss. `line` is what `_scaled` takes."""
     plain = _scaled(rows, *line)
     return sum_of_errors(plain, c, shrink), dot(plain.r, plain.r, -2)
