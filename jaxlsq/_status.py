@@ -4,7 +4,10 @@ import enum
 
 
 class Status(enum.IntEnum):
-    """What became of one problem. Where several apply, the largest is reported."""
+    """What became of one problem.
+
+    Where several apply, the largest is reported, but `INFEASIBLE` yields to the two before it.
+    """
 
     OK = 0
     """The coefficients are within the method's promised error."""

@@ -1,7 +1,8 @@
 """Plots of fits. They need the `plot` extra.
 
 Those of residuals take one fit and its data, as `diagnose` does; pick one from a batch by indexing.
-Each draws on `ax`, or on a new figure, and returns the axes.
+Each draws on `ax`, or on a new figure, and returns the axes. `diagnostics` and `ridge_path` need
+several axes, so they make a figure and return it.
 """
 
 import statistics

@@ -1,1 +1,1 @@
-"""Estimators built on the ladder: the ridge path and robust fits."""
+"""Estimators built on the ladder: the ridge path, robust fits, fixed effects and instruments."""

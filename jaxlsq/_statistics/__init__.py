@@ -1,1 +1,1 @@
-"""Results, and the statistics that follow from a factor and residuals."""
+"""The statistics that follow from a factor and residuals."""
