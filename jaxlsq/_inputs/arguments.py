@@ -76,6 +76,8 @@ def read(
     if isinstance(X, Compressed):
         if device or dtype.kind == "c":
             raise TypeError("beside a sparse X, every other array must be NumPy's, and real")
+        if 0 in batch or 0 in y.shape:
+            raise ValueError("a sparse X needs at least one problem and one target")
         check_integers("X", X.values)
         data, row_axes = data._replace(X=cast(Array, X.astype(dtype))), {"y": row_axes["y"]}
     if device:
@@ -113,6 +115,7 @@ def _check_shapes(data: Data) -> tuple[tuple[int, ...], bool]:
     if y.shape[-y_core] != n:
         reading = "[..., n, k], as it has as many axes as X" if several_targets else "[..., n]"
         hint = " For a batch of y on one X, pass X[None]." if y.shape[-1] == n else ""
+        hint = hint and (" For several targets, pass y.T." if is_sparse(X) else hint)
         raise ValueError(
             f"X of shape {X.shape} has {n} rows but y of shape {y.shape} has {y.shape[-y_core]}: "
             f"y is read as {reading}.{hint}"

@@ -51,8 +51,8 @@ def as_array(name: str, value: object) -> Array:
     if is_sparse(value):
         raise TypeError(
             f"{name} must be dense here, got a sparse matrix. fit takes a sparse X, except with "
-            "absorb, controls, counts or weights for each target; so do lstsq, predict and "
-            "residuals."
+            "absorb, controls, counts or weights for each target; so do lstsq, ridge_cv, "
+            "predict and residuals."
         )
     if is_masked(value):
         data = np.asarray(as_array(name, value.data))

@@ -79,7 +79,7 @@ class Compressed:
         return np.ravel(each)[self.csr.indices]
 
     def column_sums(self, w: Any = None) -> np.ndarray:
-        """`[p]`: in float64, with any weights `[..., n]`."""
+        """`[p]`: in float64 and row by row, with any weights `[..., n]`."""
         return (np.ones(self.csr.shape[0]) if w is None else np.ravel(w).astype(float)) @ self.csr
 
     def pattern(self) -> Compressed:
@@ -96,13 +96,25 @@ class Compressed:
         found[self.csr.indptr.searchsorted(np.flatnonzero(marked), "right") - 1] = True
         return found.reshape(self.shape[:-1])
 
-    def mostly_stored(self, rows: int) -> np.ndarray:
-        """`[p]`: the columns with an entry in over half of so many rows.
+    def heavy_columns(self, w: Any) -> np.ndarray:
+        """`[p]`: those that are stored in over half of the rows, by their weights if there are any.
 
-        Shifting one of those at most doubles its entries. The mean of any other is too small beside
-        its spread to be worth subtracting.
+        The mean of any other is no larger than its spread, and so not worth subtracting.
         """
-        return 2 * self.column_counts > rows
+        stored = self.column_counts if w is None else self.pattern().column_sums(w)
+        total = self.csr.shape[0] if w is None else w.sum(dtype=float)
+        return self.foremost(np.where(2 * stored > total, stored, 0))
+
+    def foremost(self, scores: np.ndarray) -> np.ndarray:
+        """`[p]`: the columns of the highest positive `scores`, as many as it can afford to fill."""
+        most = max(2 * len(self.values) // self.csr.shape[0], sizes.FILLED_COLUMNS)
+        chosen = np.zeros(len(scores), bool)
+        chosen[np.argsort(-scores, kind="stable")[:most]] = True
+        return chosen & (scores > 0)
+
+    def weighted(self, w: Any) -> Compressed:
+        """With each row times the root of its weight."""
+        return self if w is None else self.with_values(self.values * self.by_row(np.sqrt(w)))
 
     def measured(self, origin: Any, w: Any) -> Compressed:
         """Less an `origin` that is mostly zeros, and with no entry in a row whose `w` is 0."""
@@ -123,8 +135,12 @@ class Compressed:
 
     def vecmat(self, u: np.ndarray, serial: int) -> np.ndarray:
         """`[..., p]`: `Xᵀ u` for u `[..., n]`, by sums of at most `serial` terms."""
-        sums = _short_product(self._columns, u.reshape(-1, u.shape[-1]).T, serial)
-        return sums.T.reshape(*u.shape[:-1], self.csr.shape[1])
+        vectors = u.reshape(-1, u.shape[-1])
+        if self.column_counts.max() <= serial:  # Then the columns need not be gathered.
+            sums = vectors @ self.csr
+        else:
+            sums = _short_product(self._columns, vectors.T, serial).T
+        return sums.reshape(*u.shape[:-1], self.csr.shape[1])
 
     def gram(self) -> np.ndarray:
         """`XᵀX`, dense."""

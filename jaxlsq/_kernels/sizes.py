@@ -167,6 +167,8 @@ MOST_STEPS = 20_000
 SPARSE_SHARE = 1 / 16
 # Terms that its Gram matrix adds one after another, and the least products in a tile of that.
 SPARSE_SERIAL, SPARSE_PRODUCTS = 256, 2**20
+# However few its entries, so many of its columns may be filled in by a shift.
+FILLED_COLUMNS = 16
 # A dense tile may have this many rows for each column, however large that makes it.
 SPARSE_ASPECT = 4
 # The stored entries whose product with a vector is worth a thread.

@@ -20,31 +20,30 @@ from .._runners.threads import in_threads
 
 @dataclasses.dataclass(frozen=True)
 class SparseColumns:
-    """Products are in float64, since a column's sum is long and is added in order."""
+    """Products are in float64, which leaves room for what the means cancel."""
 
     parts: list[tuple[slice, Compressed]]  # runs of the rows of S, one for each thread
     sqrt_w: Any  # [n]
-    means: Any  # [p]; None without an intercept
-    squares: Any  # [p]: of the columns, before they are divided
+    means: Any = None  # [p]; None without an intercept
+    squares: Any = None  # [p]: of the columns, before they are divided
     divisors: Any = 1.0
 
     @classmethod
     def of(cls, X: Compressed, w: Any, *, intercept: bool) -> SparseColumns:
         n, X = X.shape[-2], X.astype(np.dtype(float))
         w = None if w is None else np.ravel(w).astype(float)
-        sqrt_w = np.ones(n) if w is None else np.sqrt(w)
+        S, sqrt_w = X.weighted(w), np.ones(n) if w is None else np.sqrt(w)
+        count = min(math.ceil(S.values.size / sizes.SPARSE_PART) or 1, sizes.MAX_THREADS)
+        edges = np.linspace(0, n, min(count, n) + 1).astype(int).tolist()
+        plain = cls([(slice(*span), S.rows(*span)) for span in itertools.pairwise(edges)], sqrt_w)
         means, deviations, absent = None, X.values, 0.0
         if intercept:
             total = n if w is None else w.sum() or 1.0
-            means = X.column_sums(w) / total
+            means = np.asarray(plain.adjoint(sqrt_w)) / total
             deviations = X.values - X.by_column(means)
             absent = means**2 * np.maximum(total - X.pattern().column_sums(w), 0)
         squares = X.with_values(deviations**2).column_sums(w) + absent
-        S = X if w is None else X.with_values(X.values * X.by_row(sqrt_w))
-        count = min(math.ceil(S.values.size / sizes.SPARSE_PART) or 1, sizes.MAX_THREADS)
-        edges = np.linspace(0, n, count + 1).astype(int).tolist()
-        parts = [(slice(*span), S.rows(*span)) for span in itertools.pairwise(edges)]
-        return cls(parts, sqrt_w, means, squares)
+        return dataclasses.replace(plain, means=means, squares=squares)
 
     def __truediv__(self, divisors: Array) -> SparseColumns:
         return dataclasses.replace(self, divisors=self.divisors * np.ravel(divisors))
@@ -61,9 +60,13 @@ class SparseColumns:
         in_threads(fill, self.parts)
         return image
 
-    def adjoint(self, r: Array) -> Array:
+    def adjoint(self, r: Any) -> Array:
         u = np.asarray(r, float).reshape(-1, r.shape[-1])
-        sums = add(in_threads(lambda part: u[:, part[0]] @ part[1].csr, self.parts))
+
+        def of_part(part: tuple[slice, Compressed]) -> Any:
+            return part[1].vecmat(u[:, part[0]], sizes.GRADIENT_ROWS)
+
+        sums = add(in_threads(of_part, self.parts))
         if self.means is not None:
-            sums = sums - dot(u, self.sqrt_w)[:, None] * self.means
+            sums = sums - (u * self.sqrt_w).sum(-1, keepdims=True) * self.means
         return (sums / self.divisors).astype(r.dtype).reshape(*r.shape[:-1], -1)

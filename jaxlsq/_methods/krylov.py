@@ -158,7 +158,8 @@ class Tolerance(NamedTuple):
 
     def status(self, spectrum: Spectrum, gradient: Array, z: Array, residual: Array) -> Array:
         """The verdict on an iterate, from the lengths of three of its vectors."""
-        converged = gradient <= self.accept * z / spectrum.inverse + self.noise * residual
+        allowed = self.accept * z / spectrum.inverse + self.noise * residual
+        converged = (gradient <= allowed) & (allowed < np.inf)
         return status_where(
             (spectrum.singular, Status.RANK_DEFICIENT),
             (self.is_out_of_reach(spectrum), Status.ILL_CONDITIONED),
@@ -195,7 +196,7 @@ class _Weighted(NamedTuple):
         if origin is None or found.centre is None:
             A, centre = SparseColumns.of(X, w, intercept=False), None
         else:
-            shift = np.where(X.mostly_stored(scaling.nobs.item()), origin.x, 0)
+            shift = np.where(X.heavy_columns(w), origin.x, 0)
             A = SparseColumns.of(X.measured(shift, w), w, intercept=True)
             offset = A.means.astype(X.dtype).reshape(shift.shape)
             centre = found.centre._replace(shift=shift, offset=offset)

@@ -216,7 +216,8 @@ def _second_rung(
         if spec.has_edges:  # The search may have failed.
             is_left = is_left | ((needs != Need.NOTHING) & xp.isnan(stepped.residual))
         if isinstance(source, Sparse) and spec.sides is None:
-            solved, is_left = _refined(source, solved, bounds, is_left & stepping), needs == Need.QR
+            solved = _refined(source, solved, bounds, is_left & stepping)
+            is_left = is_left & ~stepping
     return solved.trimmed(keep), xp.where(is_left, Need.QR, Need.NOTHING)
 
 

@@ -11,9 +11,9 @@ from typing import NamedTuple
 
 import numpy as np
 
-from .._kernels import trees
 from .._kernels.arrays import Array, constant, finite, join, namespace, only
 from .._kernels.products import matmul
+from .._methods.targets import without_targets
 from .._sources.dense import Dense
 from .._stages.solved import Solved
 from .._stages.spec import Keep
@@ -64,10 +64,9 @@ def second_stage(
     )
 
     def basis() -> Array:
-        design = first._replace(factor=trees.map(lambda a: a[(*before, 0)], first.factor))
+        design = first._replace(factor=without_targets(first.factor, len(source.batch)))
         return finite(whiten(design, less_means(design, W)))
 
-    before = (slice(None),) * len(source.batch)
     return SecondStage(second.replace(rows=second.rows.replace(Y=Y)), first_stage, status, basis)
 
 

@@ -33,14 +33,9 @@ def of_each_row(source: Dense, function: Callable[[Rows], Array]) -> Array:
     """`function` of the rows, which gives them its last axis. Sparse ones go a tile at a time."""
     if not isinstance(source, Sparse):
         return function(source.rows)
-    X, n = source.X, source.rows_in_all
-    height = max(sizes.CPU.tile_bytes // source.rows.row_bytes, 1)
-
-    def tile(start: int, stop: int) -> Rows:
-        index = (*[slice(None)] * X.leading, slice(start, stop))
-        return trees.map(lambda a: X.rows(start, stop).dense() if a is X else a[index], source.rows)
-
-    return np.concatenate([function(tile(i, min(i + height, n))) for i in range(0, n, height)], -1)
+    n, height = source.rows_in_all, max(sizes.CPU.tile_bytes // source.rows.row_bytes, 1)
+    tiles = (source.dense_rows(i, min(i + height, n)) for i in range(0, n, height))
+    return np.concatenate(list(map(function, tiles)), -1)
 
 
 def by_sparse_rows(source: Sparse, *, n: int | None) -> tuple[Path, Array]:
@@ -57,7 +52,7 @@ def by_sparse_rows(source: Sparse, *, n: int | None) -> tuple[Path, Array]:
     X, sqrt_w, mean = source.X.astype(double).measured(None, w), np.sqrt(w), None
     if spec.intercept:
         mean = (w / (w.sum() or 1)) @ X.csr
-        shift = np.where(X.mostly_stored(nobs.item()), mean, 0)
+        shift = np.where(X.heavy_columns(w), mean, 0)
         X = X.measured(shift, w)
     K = (X.csr @ X.csr.T).toarray() * sqrt_w * sqrt_w[:, None]
 

@@ -143,6 +143,8 @@ def _like_results(solved: Solved, name: str, array: Array, row_axis: int) -> Arr
         raise TypeError(f"{name} must be real, got dtype {array.dtype}")
     if not is_jax(solved.coef, array):
         return array.astype(np.result_type(array.dtype, dtype), copy=False)
+    if is_sparse(array):
+        raise TypeError("a fit of JAX arrays takes no sparse rows; pass X.toarray()")
     dtype = jax.dtypes.canonicalize_dtype(dtype)
     array = narrow(name, array, dtype, row_axis)
     return array if array.dtype == dtype else _cast(array, dtype=dtype)

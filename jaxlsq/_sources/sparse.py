@@ -70,6 +70,10 @@ class Sparse(Dense):
     def _shaped(self, each: Any, core: int = 1) -> Any:
         return lift(each, self.X.leading + core)
 
+    def dense_rows(self, start: int, stop: int) -> Rows:
+        X, index = self.X, (*[slice(None)] * self.X.leading, slice(start, stop))
+        return trees.map(lambda a: X.rows(start, stop).dense() if a is X else a[index], self.rows)
+
     # Passes
 
     def merged[T](
@@ -85,11 +89,7 @@ class Sparse(Dense):
         height = max(sizes.CPU.tile_bytes // rows.row_bytes, least)
 
         def visit(span: tuple[int, int]) -> T:
-            index = (*[slice(None)] * self.X.leading, slice(*span))
-            tile = trees.map(
-                lambda a: self.X.rows(*span).dense() if a is self.X else a[index], rows
-            )
-            return merge_rows(function, merge, tile, *constants, block=block)
+            return merge_rows(function, merge, self.dense_rows(*span), *constants, block=block)
 
         edges = np.linspace(0, self.rows_in_all, math.ceil(self.rows_in_all / height) + 1)
         spans = list(itertools.pairwise(edges.astype(int)))
@@ -100,10 +100,9 @@ class Sparse(Dense):
             return super().moments()
         (sums, origin), w = self.without_x.moments(), self._weights
         origin = origin and origin._replace(x=self._shift())
-        X = self._counted.measured(origin and origin.x, w)
+        X = self._counted.measured(origin and origin.x, w).weighted(w)
         Y = self.rows.measured(self.rows.Y, origin and origin.y, w).mT
         sqrt_w = np.ones(X.shape[:-1], X.dtype) if w is None else np.sqrt(w)
-        X = X if w is None else X.with_values(X.values * X.by_row(sqrt_w))
         vectors = np.concatenate([Y * sqrt_w[..., None, :], sqrt_w[..., None, :]], -2)
 
         def visit(span: tuple[int, int]) -> tuple[Array, Array]:
@@ -131,13 +130,11 @@ class Sparse(Dense):
         return self.without_x._rough_means()._replace(x=self._shift())
 
     def _shift(self) -> Array:
-        """The means of the columns that are mostly stored, and zeros for the rest."""
+        """The means of the `heavy_columns`, and zeros for the rest."""
         w, X = self._weights, self._counted
-        rows = self.rows_in_all if w is None else int(np.count_nonzero(w))
-        is_full = X.mostly_stored(rows)
-        return self._shaped(
-            np.where(is_full, self._means(X, w) if is_full.any() else X.dtype.type(0), 0)
-        )
+        is_heavy = X.heavy_columns(w)
+        means = self._means(X, w) if is_heavy.any() else X.dtype.type(0)
+        return self._shaped(np.where(is_heavy, means, 0))
 
     def _means(self, X: Compressed, w: Any) -> Any:
         total = self.rows_in_all if w is None else nonzero(w.sum(dtype=float))

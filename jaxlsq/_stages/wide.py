@@ -25,6 +25,8 @@ def suits(n: int, p: int, spec: Spec) -> bool:
     """Whether the n × n form can solve this shape of problem, and is worth using."""
     if spec.ridge is None:  # Centring or a dropped row would make AAᵀ singular.
         return n < p and spec.keep is Keep.COEF
+    if spec.sides is not None and p <= sizes.FACTORED_COLUMNS:
+        return False  # Block pivoting on the Gram matrix takes far fewer steps than a descent.
     return p > max(2 * n, sizes.NARROW_RIDGE_COLUMNS)
 
 

@@ -54,17 +54,18 @@ class Refits(NamedTuple):
         own = triangles[..., _places(q)]
         others = self._total(own)[..., None, :, :] - own
         others = choose(~self.failed, others, identity(others, q, others.ndim))
-        is_risky = constant(diagonal(own)).sum(-1) > SAFE_LEVERAGE
+        is_risky, is_unsure = constant(diagonal(own)).sum(-1) > SAFE_LEVERAGE, xp.zeros((), bool)
         if instruments:
-            others, scores = _projected(others, scores, unreported, instruments)
-            is_risky = is_risky | True  # Even a small cluster may hold all of a weak first stage.
-        null = if_any(is_risky, lambda: _null_projector(others), lambda: xp.zeros_like(others))
+            others, scores, is_unsure = _projected(others, scores, unreported, instruments)
+            null = _null_projector(others)  # Even a small cluster may hold all of a first stage.
+        else:
+            null = if_any(is_risky, lambda: _null_projector(others), lambda: xp.zeros_like(others))
         root = inverse_cholesky(others + null)
         shifts = dot(root, dot(root, scores[..., None], -2)[..., None, :])
         shifts, null = pad(shifts, -1, after=instruments), pad(null, -2, after=instruments)
 
         outside = constant(matmul(overall.directions[..., None, :, :], null))
-        is_lost = (dot(outside, outside) > np.finfo(scores.dtype).eps).any(-2)
+        is_lost = (dot(outside, outside) > np.finfo(scores.dtype).eps).any(-2) | is_unsure
         # A meat cannot say which combinations are lost, so it goes with the first parameter.
         reported = is_lost[..., : is_lost.shape[-1] - unreported - instruments]
         whole = xp.broadcast_to(reported.any(-1, keepdims=True), (*is_lost.shape[:-1], q * q))
@@ -77,14 +78,22 @@ class Refits(NamedTuple):
         return total + diagonal_matrix((diagonal(total) == 0).astype(total.dtype))
 
 
-def _projected(others: Array, scores: Array, shared: int, instruments: int) -> tuple[Array, Array]:
-    """`AᵀPA` and `−AᵀP r`. The `shared` columns, before the last, are among both A and Z."""
+def _projected(
+    others: Array, scores: Array, shared: int, instruments: int
+) -> tuple[Array, Array, Array]:
+    """`AᵀPA` and `−AᵀP r`. The `shared` columns, before the last, are among both A and Z.
+
+    Also `[..., 1]`: whether Z loses a direction that A does not. The other clusters may still hold
+    some of that instrument, which would count in full but is hidden by rounding.
+    """
     stop = others.shape[-1] - instruments
     A, Z = slice(stop), slice(stop - shared, None)
-    root = inverse_cholesky(others[..., Z, Z] + _null_projector(others[..., Z, Z]))
+    null, null_of_A = _null_projector(others[..., Z, Z]), _null_projector(others[..., A, A])
+    root = inverse_cholesky(others[..., Z, Z] + null)
     images = cross(root, others[..., Z, A])
     residual = vecmat((scores - scores.sum(-2, keepdims=True))[..., Z], root)
-    return cross(images, images), vecmat(residual, images)
+    is_unsure = diagonal(null).sum(-1) > diagonal(null_of_A).sum(-1) + 0.5
+    return cross(images, images), vecmat(residual, images), is_unsure.any(-1, keepdims=True)
 
 
 def products(rows: Whitened) -> Array:

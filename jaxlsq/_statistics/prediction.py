@@ -13,7 +13,6 @@ from .._kernels.arrays import Array, finite, is_jax, lift, namespace, only
 from .._kernels.compressed import Compressed
 from .._kernels.products import dot, matvec, norm
 from .._methods.deferred import differentiable
-from .._stages.normal import common_shift
 from .._stages.solved import Centre, Solved
 from . import inference
 from .undefined import not_negative, product
@@ -38,13 +37,22 @@ def _above_baseline(solved: Solved, X: Array) -> Array:
 
 
 def _of_sparse(X: Compressed, coef: np.ndarray, centre: Centre | None) -> Array:
-    """Only the columns that are mostly stored can lie far from zero, and only they are shifted."""
+    """A shift fills a column, so only those that would cancel the most are shifted."""
     if centre is None:  # A row with no entry must not hide that a fit has failed.
         return X.matvec(coef) + (0 * coef).sum(-1, keepdims=True)
-    shared = common_shift(centre.shift, (1,) * (centre.shift.ndim - 1)).reshape(-1)
-    shift = np.where(X.mostly_stored(X.shape[-2]), shared, 0)
-    rest = (centre.shift - shift) + centre.offset
-    return X.measured(shift, None).matvec(coef) - dot(lift(rest, coef.ndim), coef)[..., None]
+    shifts, offsets = (lift(a, coef.ndim) for a in np.broadcast_arrays(centre.shift, centre.offset))
+    found = np.empty((*coef.shape[:-1], X.shape[-2]), X.dtype)
+    for at in np.ndindex(shifts.shape[:-1]):
+        sharing = tuple(
+            slice(None) if n == 1 else i for i, n in zip(at, shifts.shape, strict=False)
+        )
+        own, shift = coef[sharing], shifts[at]
+        terms = abs(finite(own * shift)).reshape(-1, len(shift)).max(0, initial=0)
+        part = np.where(X.foremost(np.asarray(terms)), shift, 0)
+        found[sharing] = (
+            X.measured(part, None).matvec(own) - (own @ (shift - part + offsets[at]))[..., None]
+        )
+    return found
 
 
 def fitted(solved: Solved, X: Array) -> Array:

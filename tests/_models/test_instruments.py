@@ -68,8 +68,7 @@ def test_agreement_with_linearmodels(absorbs, cov, theirs):
     ],
 )
 def test_the_jackknife_fits_both_stages_again(options, others):
-    # The last instrument varies in one cluster alone.
-    instruments = np.column_stack([Z, ERROR * (CLUSTERS == 0)])
+    instruments = np.column_stack([Z, ERROR * (CLUSTERS < 2), Z[:, 0] + Z[:, 1]])
     targets, cov = np.column_stack([Y, Y + Z[:, 0] ** 2]), jaxlsq.Cluster(CLUSTERS, jackknife=True)
 
     def estimate(weights):
@@ -86,10 +85,13 @@ def test_the_jackknife_fits_both_stages_again(options, others):
     assert_allclose(f[0].covariance, 14 / 15 * shifts[..., 0].T @ shifts[..., 0], 1e-8)
 
 
-def test_the_jackknife_is_undefined_if_one_cluster_holds_the_only_instrument():
+@pytest.mark.parametrize("elsewhere", [0, 1e-6])
+def test_the_jackknife_is_undefined_if_one_cluster_holds_an_instrument(elsewhere):
     cov = jaxlsq.Cluster(CLUSTERS, jackknife=True)
-    f = jaxlsq.fit_iv(X, Y, D[:, 0], Z[:, 0] * (CLUSTERS == 0), cov=cov)
-    assert f.status == Status.OK and np.isnan(f.stderr[-1])
+    held = Z[:, 0] * np.where(CLUSTERS == 0, 1, elsewhere)
+    for instruments in held, np.column_stack([held, Z[:, 1]]):
+        f = jaxlsq.fit_iv(X, Y, D[:, 0], instruments, cov=cov)
+        assert f.status == Status.OK and np.isnan(f.stderr[-1])
 
 
 def test_a_batch_of_instruments_and_targets_with_gaps():

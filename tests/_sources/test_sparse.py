@@ -165,6 +165,32 @@ def test_many_columns_are_solved_by_iteration(tiles, iterating, dtype, tolerance
     assert np.linalg.norm(f.coef - expected) < tolerance * np.linalg.norm(expected)
 
 
+@pytest.mark.parametrize("method", ["cholesky", "cg"])
+def test_a_column_whose_few_rows_hold_all_the_weight(method):
+    is_on = np.arange(100) < 40
+    for y in np.random.default_rng(2).normal(size=(10, 100)):
+        f = fit(
+            sp.csr_array(1.0 * is_on[:, None]), y, weights=np.where(is_on, 1, 1e-6), method=method
+        )
+        assert f.status == Status.OK
+        assert_allclose(f.coef, y[is_on].mean() - y[~is_on].mean(), 1e-8)
+
+
+def test_long_sorted_dummies_are_seen_to_be_collinear():
+    group = 1 * (np.arange(100_000) >= 30_000)
+    y = group + np.random.default_rng(0).normal(size=len(group))
+    f = fit(sp.csr_array(np.eye(2)[group]), y, method="cg")
+    assert f.status == Status.RANK_DEFICIENT
+    assert_allclose(f.coef * 2, np.array([-1, 1]) * (y[30_000:].mean() - y[:30_000].mean()), 1e-10)
+
+
+def test_predictions_keep_their_digits_in_a_batch_of_distant_columns():
+    steps, far = np.arange(8.0), np.array([2.0**50, -(2.0**45)])
+    f = fit((far[:, None] + steps)[..., None], 0.1 * steps)
+    rows = sp.csr_array([[far[0] + 3], [far[1] + 5], [0], [0], [0]])
+    assert_allclose(f.predict(rows).diagonal(), [0.3, 0.5], 1e-13)
+
+
 def test_an_iteration_that_is_cut_short_says_so():
     assert lstsq(X, Y, method=jaxlsq.ConjugateGradient(max_steps=1)).status == Status.NOT_CONVERGED
 
@@ -195,6 +221,7 @@ def test_the_whole_is_never_dense(columns, options):
         (lambda: fit(X, Y, absorb=GROUP), "must be dense here"),
         (lambda: fit(X, X[:, [0]]), "y must be dense here"),
         (lambda: fit(X, jnp.asarray(Y)), "must be NumPy's"),
+        (lambda: fit(X, np.zeros((N, 0))), "at least one problem and one target"),
         (lambda: lstsq(X * 1j, Y), "must be real"),
         (lambda: jaxlsq.fit_groups(X, Y, GROUP), "must be dense here"),
     ],
