@@ -1,5 +1,6 @@
 """What to do about each status, and the one warning that NumPy results give."""
 
+import contextvars
 import inspect
 import sys
 from collections.abc import Collection
@@ -15,6 +16,9 @@ from .._status import Status
 PACKAGE = Path(__file__).parent.parent
 # The options of `fit` that a function takes as `**options`.
 PASSED_ON = "ridge", "lasso", "bounds", "missing", "min_obs", "method", "rcond"
+
+# Set by a caller that reports the statuses itself. Filters of warnings are shared by all threads.
+is_silenced = contextvars.ContextVar("is_silenced", default=False)
 
 
 class FitWarning(RuntimeWarning):
@@ -71,7 +75,7 @@ def advice(intercept: bool, trace: Trace | None, options: Collection[str]) -> di
 
 def warn_unless_ok(status: Array, intercept: bool, trace: Trace | None = None) -> None:
     """Count the problems that are not OK, and say what to do about each kind."""
-    if not np.count_nonzero(status):
+    if is_silenced.get() or not np.count_nonzero(status):
         return
     counts = np.bincount(np.ravel(status), minlength=len(Status))
     kinds = [

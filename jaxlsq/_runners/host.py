@@ -5,6 +5,7 @@ tile shape that does not depend on the length of the batch, or for the whole of 
 then need not be cut or copied. The choice goes by shapes alone.
 """
 
+import contextvars
 import functools
 import math
 import threading
@@ -22,6 +23,9 @@ from .picking import flatten, pick, spread, unflatten
 from .runner import HostSource, Piece, Runner, Step, Work
 from .threads import in_threads
 from .traced import Traced
+
+# Set by a caller for whom compiling would not pay back, however large the work.
+stays_on_numpy = contextvars.ContextVar("stays_on_numpy", default=False)
 
 
 class Host(NamedTuple):
@@ -82,7 +86,7 @@ class Host(NamedTuple):
     def _is_large(self, work: Work) -> bool:
         if work.cost == math.inf:
             return True
-        if compiled.is_forked:
+        if compiled.is_forked or stays_on_numpy.get():
             return False
         saving = self.source.saving()
         if self.is_tile:
