@@ -79,6 +79,6 @@ __all__ = [
 
 def __getattr__(name: str) -> ModuleType:
     """The adapters on optional extras load when they are first used."""
-    if name not in ("plot", "sklearn"):
+    if name not in ("plot", "sklearn", "xarray"):
         raise AttributeError(f"module 'jaxlsq' has no attribute {name!r}")
     return importlib.import_module(f"jaxlsq.{name}")

@@ -7,8 +7,8 @@ from pathlib import Path
 
 import numpy as np
 
-# The path of every private module starts with this.
-PRIVATE_PREFIX = str(Path(__file__).parent.parent / "_")
+# The path of every module that a warning looks past starts with one of these.
+INNER_PREFIXES = tuple(str(Path(__file__).parent.parent / start) for start in ("_", "xarray.py"))
 # The share of a column's range that rounding may blur. Present-day times pass from 4 ms upwards.
 TOLERATED_BLUR = 1e-4
 
@@ -22,7 +22,7 @@ def listing(names: Sequence[str], most: int = 12) -> str:
 def warn_caller(message: str, category: type[Warning]) -> None:
     """Warn at the line outside the package that led here."""
     depth, frame = 1, sys._getframe()
-    while frame.f_back is not None and frame.f_code.co_filename.startswith(PRIVATE_PREFIX):
+    while frame.f_back is not None and frame.f_code.co_filename.startswith(INNER_PREFIXES):
         depth, frame = depth + 1, frame.f_back
     warnings.warn(message, category, stacklevel=depth)
 

@@ -28,7 +28,8 @@ def check_axes(X: Any, y: Any, weights: Any, *, several_targets: bool) -> None:
             if mine is not None and theirs is not None and not mine.equals(theirs):
                 raise ValueError(
                     f"the coordinates of {own!r} differ between {first} and {name}, and entries "
-                    "are paired by position. Call xarray.align first, or pass .values."
+                    "are paired by position. Call xarray.align first, and jaxlsq.xarray.fit to "
+                    "match dimensions by name; or pass .values."
                 )
 
 
@@ -44,6 +45,7 @@ def _coordinates(value: Any, axis: Hashable) -> Any:
 def _mismatch(first: str, own: Hashable, second: str, other: Hashable, *, rows: Hashable) -> str:
     return (
         f"axes are paired by position, which pairs {own!r} of {first} with {other!r} of {second}. "
-        f"Order them as X [..., n, p] and y [..., n] or [..., n, k] with xarray's transpose, as in "
+        f"To match them by name, call jaxlsq.xarray.fit(X, y, dim={rows!r}). Otherwise order them "
+        "as X [..., n, p] and y [..., n] or [..., n, k] with xarray's transpose, as in "
         f"y.transpose({rows!r}, ...) for many targets on one X; or pass .values."
     )
