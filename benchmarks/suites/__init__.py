@@ -20,6 +20,7 @@ _NAMES = [
     "panels",
     "inference",
     "tables",
+    "cubes",
 ]
 
 SUITES = {name: importlib.import_module(f"{__name__}.{name}") for name in _NAMES}

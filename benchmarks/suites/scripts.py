@@ -68,6 +68,7 @@ OTHERS = [
         tolerance=panel.TOLERANCE,
         target=2,
     ),
+    Script("trend 240x180x360", "trend", "xarray polyfit", ("xarray",)),
     Script("fit_stream 20x200000x16", "stream", "NumPy QR loop"),
     *(
         Script(f"estimator {name} 20000x50", "estimators", "scikit-learn", SKLEARN, suffix)
