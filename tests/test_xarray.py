@@ -115,8 +115,10 @@ def test_a_year_is_that_of_the_calendar(calendar, year):
         TIME - pd.Timestamp("1970-01-01"),
     ],
 )
-def test_other_kinds_of_time(time):
-    y = xr.DataArray(7 + 2 * DAYS, {"time": time})
+@pytest.mark.filterwarnings("error")
+@either_way
+def test_other_kinds_of_time(held, time):
+    y = held(xr.DataArray(7 + 2 * DAYS, {"time": time}))
     assert_allclose(fit("time", y, dim="time", time_unit="day").params, [7, 2], rtol=1e-9)
 
 
@@ -289,12 +291,25 @@ def test_no_covariance_leaves_out_what_needs_it():
         (INDEX, {"lasso": {"other": 1}}, "'other', in lasso, is not among"),
         (INDEX, {"constraints": (Y.lat, 1)}, "constraints must be"),
         (INDEX, {"min_obs": Y.lon}, "min_obs cannot be a DataArray"),
+        ([INDEX, LOCAL], {"bounds": [(0, 1), (0, 2)]}, "bounds must be a pair"),
+        (INDEX, {"absorb": [("time.year", LOCAL > 0)]}, "interaction in absorb"),
         (INDEX, {"skipna": True}, "skipna"),
     ],
 )
 def test_mistakes_raise_at_once(held, X, options, message):
     with pytest.raises((ValueError, TypeError), match=message):
         fit(X, held(Y), **{"dim": "time"} | options)
+
+
+@either_way
+def test_an_empty_selection_raises(held):
+    with pytest.raises(ValueError, match="'time' is empty"):
+        fit("time", held(Y).sel(time=slice("2050", None)), dim="time")
+
+
+def test_a_masked_entry_drops_its_row():
+    x = np.ma.array([1.0, 2, 99, 4], mask=[False, False, True, False])
+    assert_allclose(fit(x, xr.DataArray([3.0, 5, 7, 9], dims="t"), dim="t").params, [1, 2])
 
 
 def test_coordinates_without_an_index_must_match_too():

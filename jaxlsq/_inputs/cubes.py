@@ -44,6 +44,8 @@ def filled(argument: Any, arrays: Sequence[np.ndarray]) -> Any:
             return argument.with_labels(lambda labels: filled(labels, arrays))
         case dict():
             return {key: filled(part, arrays) for key, part in argument.items()}
+        case list():
+            return [filled(part, arrays) for part in argument]
         case tuple():
             return tuple(filled(part, arrays) for part in argument)
     return argument
@@ -87,16 +89,17 @@ class Cube:
         target, columns = self._numbers("y", y), self._columns("X", X)
         self.features = tuple(columns)
         # Before the other options, whose dimensions must not bear on which one holds the columns.
-        controls = self._columns("controls", options.get("controls"))
-        self.arguments = {name: self._option(name, options[name]) for name in options}
-        self.arguments |= {"X": _side_by_side(columns), "y": target}
-        self.arguments["controls"] = _side_by_side(controls)
+        controls = _side_by_side(self._columns("controls", options.get("controls")))
+        self.arguments = {"X": _side_by_side(columns), "y": target, "controls": controls}
+        for name, value in options.items():
+            if name != "controls":
+                self.arguments[name] = self._option(name, value)
         if feature_dim is not None and feature_dim not in self._term_dims:
             raise ValueError(f"feature_dim={feature_dim!r} is not a dimension of X or controls")
         self.coords = self._batch_coords()
 
     def _option(self, name: str, value: Any) -> Any:
-        if value is None or name == "controls":
+        if value is None:
             return None
         match name:
             case "weights" | "counts":
@@ -111,7 +114,9 @@ class Cube:
                 return self._for_each_feature(name, value, 0.0)
             case "bounds" if isinstance(value, tuple | list) and len(value) == 2:
                 lower = self._for_each_feature(name, value[0], -np.inf)
-                return lower, self._for_each_feature(name, value[1], np.inf)
+                upper = self._for_each_feature(name, value[1], np.inf)
+                # A list stays one, so that `fit` refuses what could be a pair for each feature.
+                return [lower, upper] if isinstance(value, list) else (lower, upper)
             case "constraints":
                 return self._constraints(value)
         if isinstance(value, xr.DataArray):
@@ -133,7 +138,7 @@ class Cube:
             )
         index = index_of(value)
         coords = None if index is None else [(self.rows[0], index.rename(self.rows[0]))]
-        return xr.DataArray(np.asarray(value), coords, self.rows, getattr(value, "name", None))
+        return xr.DataArray(np.asanyarray(value), coords, self.rows, getattr(value, "name", None))
 
     def _coordinate(self, argument: str, name: str) -> xr.DataArray:
         try:
@@ -192,10 +197,18 @@ class Cube:
     def _factors(self, value: Any) -> Any:
         """`absorb`, in which a tuple in place of one factor is an interaction."""
         if isinstance(value, Mapping):
-            return {str(key): self._factors(part) for key, part in value.items()}
+            return {str(key): self._factor(part) for key, part in value.items()}
         if isinstance(value, tuple | list):
-            return tuple(map(self._factors, value))
-        return self._labels("absorb", value)
+            return tuple(map(self._factor, value))
+        return self._factor(value)
+
+    def _factor(self, value: Any) -> Operand | tuple[Operand, ...]:
+        if not isinstance(value, tuple):
+            return self._labels("absorb", value)
+        parts = tuple(self._labels("absorb", part) for part in value)
+        if any(self.operands[part.position].ndim > len(self.rows) for part in parts):
+            raise ValueError("the labels of an interaction in absorb can vary only along dim")
+        return parts
 
     def _labels(self, name: str, value: Any) -> Operand:
         return self._with_rows(name, self._along_rows(name, value), lambda labels: labels)
@@ -306,8 +319,10 @@ class Cube:
         if not any(_covers(other, array) for _, other in self._given):
             self._given.append((name, array))
         variable = array.variable.to_base_variable()
-        is_numpy_dtype = isinstance(variable.dtype, np.dtype)  # Dates with a zone have pandas'.
-        return variable if is_numpy_dtype else xr.Variable(variable.dims, variable.values)
+        if isinstance(variable.dtype, np.dtype):
+            return variable
+        # Dask cannot hold pandas' own dtypes, such as periods and dates with a zone.
+        return xr.Variable(variable.dims, np.asarray(variable.data), fastpath=True)
 
     def _batch_coords(self) -> xr.Coordinates:
         """Those of y, and those that the other arrays have along any further dimensions."""
@@ -326,6 +341,8 @@ def _row_dims(dim: Hashable | Iterable[Hashable], y: xr.DataArray) -> tuple[Hash
     dims = tuple(dim) if isinstance(dim, Iterable) and not isinstance(dim, str) else (dim,)
     if not dims or len(set(dims)) < len(dims) or not set(dims) <= set(y.dims):
         raise ValueError(f"dim must be one or more of the dimensions {y.dims} of y, got {dim!r}")
+    if empty := [own for own in dims if not y.sizes[own]]:
+        raise ValueError(f"y has no rows: its dimension {empty[0]!r} is empty")
     return dims
 
 
