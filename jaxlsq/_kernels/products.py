@@ -84,7 +84,7 @@ def vecmat(u: Array, A: Array) -> Array:
     if A.shape[-2] == 1:
         return u * A[..., 0, :]
     if A.ndim > 2 and A.shape[-3] == 1 and u.ndim > 1:  # The vectors of one matrix form a matrix.
-        return matmul(u, A[..., 0, :, :])
+        return matmul(u[..., None, :, :], A)[..., 0, :, :]
     return matmul(u[..., None, :], A)[..., 0, :]
 
 
