@@ -21,6 +21,7 @@ _NAMES = [
     "sparse",
     "inference",
     "tables",
+    "cubes",
 ]
 
 SUITES = {name: importlib.import_module(f"{__name__}.{name}") for name in _NAMES}

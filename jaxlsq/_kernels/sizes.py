@@ -112,6 +112,8 @@ SMALL_ARRAY = 256
 BY_COLUMNS, BY_COLUMNS_ENTRIES = 12, 4096
 # Up to this many columns, ridge keeps the p × p form however few the rows.
 NARROW_RIDGE_COLUMNS = 32
+# With more columns, a descent from face to face takes far longer than refinement does.
+DESCENDED_COLUMNS = 64
 
 # Groups, windows and streams
 
@@ -161,6 +163,8 @@ SCHUR_PAIRS = 128
 
 # Up to this many columns it is factored, which then takes seconds and a few hundred megabytes.
 FACTORED_COLUMNS = 4096
+# Past this value of np², QR takes a good part of a second, and LinearRegression iterates first.
+DEAR_QR = 2**32
 # However many columns there are, conjugate gradients give up by default after so many steps.
 MOST_STEPS = 20_000
 # With more than this share of its entries stored, BLAS on dense tiles makes the Gram matrix sooner.

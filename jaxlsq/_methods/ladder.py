@@ -1,8 +1,8 @@
 """The ladder: solve every problem the fast way, estimate its error, and repair where needed.
 
 1. The normal equations, from one pass over the rows.
-2. One Newton step from the true residuals, with the same factor. For a sparse X, whose QR would
-   cost far more, further steps in doubled precision.
+2. One Newton step from the true residuals, with the same factor. Where the third would cost far
+   more, further steps in doubled precision.
 3. QR, the SVD of its triangle where the rank is in doubt, and refinement in doubled precision.
 
 Under side conditions, each rung also searches for the coefficients to hold: by block pivoting on
@@ -24,7 +24,6 @@ from .._kernels.gram import Moments
 from .._kernels.products import diagonal
 from .._runners.runner import Runner, Work
 from .._sources.dense import Dense
-from .._sources.sparse import Sparse
 from .._stages import error, newton, normal, pivoting, qr, refinement, side_qr, wide
 from .._stages.error import Bounds, Goal, Need, Summing
 from .._stages.narrowing import Narrowed
@@ -215,21 +214,30 @@ def _second_rung(
         )
         if spec.has_edges:  # The search may have failed.
             is_left = is_left | ((needs != Need.NOTHING) & xp.isnan(stepped.residual))
-        if isinstance(source, Sparse) and spec.sides is None:
-            solved = _refined(source, solved, bounds, is_left & stepping)
-            is_left = is_left & ~stepping
+        if source.has_dear_triangle:
+            solved, is_done = _refined(source, solved, bounds, is_left & stepping)
+            is_left = is_left & ~is_done
     return solved.trimmed(keep), xp.where(is_left, Need.QR, Need.NOTHING)
 
 
-def _refined(source: Sparse, solved: Solved, bounds: Bounds, wanted: Array) -> Solved:
-    """The `wanted` targets. Their factor has half its digits and is in range, so this converges."""
+def _refined(source: Dense, solved: Solved, bounds: Bounds, wanted: Array) -> tuple[Solved, Array]:
+    """Refine the `wanted` targets on NumPy, and say which of them that has settled.
+
+    Their factor has half its digits and is in range, so it converges. But it cannot change a face.
+    """
+    spec, summing = source.spec, source.summing
+    if spec.sides is not None:
+        wanted = wanted & error.step_keeps_promise(solved, bounds, spec, summing)
     if not wanted.any():
-        return solved
-    scaling = Scaling.unit(solved)
+        return solved, wanted
+    scaling, contraction = (
+        Scaling.unit(solved),
+        error.step_contraction(solved, bounds, spec, summing),
+    )
     gradient_at = functools.partial(source.exact_gradient, scaling)
-    contraction = error.step_contraction(solved, bounds, source.spec, source.summing)
     start = refinement.Start(solved, bounds.total, wanted, contraction)
-    return refinement.refine(gradient_at, start, scaling, source.spec, refinement.SLACK, None)
+    sides = spec.sides and spec.sides.usable()
+    return refinement.refine(gradient_at, start, scaling, spec, refinement.SLACK, sides), wanted
 
 
 def _third_rung(source: HasTriangle, *, ladder: Ladder, keep: Keep) -> Solved:

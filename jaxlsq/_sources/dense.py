@@ -9,7 +9,7 @@ from typing import Any, ClassVar, Self
 import numpy as np
 
 from .._kernels import gram, sizes, trees
-from .._kernels.arrays import Array, broadcast, namespace, power_of_two
+from .._kernels.arrays import Array, broadcast, is_jax, namespace, power_of_two
 from .._kernels.doubled import Doubled
 from .._kernels.gram import Moments
 from .._kernels.platforms import device_tuning, tuning
@@ -78,6 +78,12 @@ class Dense:
     def is_wide(self) -> bool:
         """Whether the first rung should take the n × n form."""
         return wide.suits(self.rows_in_all, self.features, self.spec)
+
+    @property
+    def has_dear_triangle(self) -> bool:
+        """Whether the third rung costs far more than refining the second, as a descent may."""
+        is_broad = self.features > sizes.DESCENDED_COLUMNS
+        return self.spec.has_edges and is_broad and not is_jax(self.rows.X)
 
     @property
     def is_plain(self) -> bool:
@@ -229,7 +235,8 @@ class Dense:
     def _workspace(self) -> int:
         n, p = self.rows_in_all, self.features
         if self.spec.has_edges:
-            return sizes.WORKSPACE_MATRICES * (min(n, p) + 1) * (p + 1)
+            side = min(n, p) if self.spec.ridge is None or self.is_wide else p
+            return sizes.WORKSPACE_MATRICES * (side + 1) * (p + 1)
         side = n if self.is_wide else p
         return sizes.WORKSPACE_MATRICES * (side + 1) * (side + self.targets)
 

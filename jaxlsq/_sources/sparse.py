@@ -44,6 +44,10 @@ class Sparse(Dense):
         return False
 
     @property
+    def has_dear_triangle(self) -> bool:
+        return True
+
+    @property
     def summing(self) -> Summing:
         serial = sizes.SPARSE_SERIAL if self._sums_entries else sizes.PRODUCT_ROWS
         return super().summing._replace(serial=max(serial, self.without_x.summing.serial))

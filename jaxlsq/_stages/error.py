@@ -198,6 +198,15 @@ def step_contraction(solved: Solved, bounds: Bounds, spec: Spec, summing: Summin
     return _gamma(solved, summing) * spec.eps * bounds.inflation
 
 
+def step_keeps_promise(solved: Solved, bounds: Bounds, spec: Spec, summing: Summing) -> Array:
+    """`[..., k]`: whether the answer after a Newton step does, whatever its small coefficients."""
+    first, residual = _gamma(solved, summing) * bounds.gain * bounds.magnitude, solved.residual
+    left = step_contraction(solved, bounds, spec, summing) * first
+    kept = left <= allowance(PROMISE / 2, bounds.scaled_coef, bounds.peak_vif / 2, residual)
+    kept = kept & (bounds.magnitude <= MAX_SHIFT_LOSS * (bounds.scaled_coef + residual))
+    return kept if bounds.shift_loss is None else kept & (bounds.shift_loss <= MAX_SHIFT_LOSS)
+
+
 def judge_step(solved: Solved, bounds: Bounds, spec: Spec, summing: Summing) -> Array:
     """`[..., k]`: whether the answer after a Newton step is good enough, by (5)."""
     xp, factor, residual = namespace(solved.coef), solved.factor, solved.residual
@@ -208,12 +217,7 @@ def judge_step(solved: Solved, bounds: Bounds, spec: Spec, summing: Summing) -> 
         """A number that the rounding of y alone could erase has no digits to find."""
         return (error <= tolerance * signal) | (signal <= floor)
 
-    first = _gamma(solved, summing) * bounds.gain * bounds.magnitude
-    left = step_contraction(solved, bounds, spec, summing) * first
-    done = left <= allowance(PROMISE / 2, bounds.scaled_coef, bounds.peak_vif / 2, residual)
-    done = done & (bounds.magnitude <= MAX_SHIFT_LOSS * (bounds.scaled_coef + residual))
-    if bounds.shift_loss is not None:
-        done = done & (bounds.shift_loss <= MAX_SHIFT_LOSS)
+    done = step_keeps_promise(solved, bounds, spec, summing)
 
     # Among many well-conditioned columns some coefficient is always small. There the rounding of
     # each residual averages out, and digits far below the standard error are not worth a QR.

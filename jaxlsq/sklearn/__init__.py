@@ -15,8 +15,11 @@ lazy from sklearn.model_selection import BaseCrossValidator, GridSearchCV
 from .._api.regression import fit
 from .._api.ridge import ridge_cv
 from .._inputs.conversion import ArrayInput
+from .._kernels import sizes
 from .._results.fit import Fit
 from .._results.state import FORMAT, check_format
+from .._results.warning import is_silenced
+from .._status import Status
 
 try:
     from sklearn import get_config
@@ -118,7 +121,7 @@ class LinearRegression(_Linear):
         coef_: `(n_features,)` or `(n_targets, n_features)`.
         intercept_: A scalar or `(n_targets,)`.
         rank_: The rank of X, centred if there is an intercept. It and `singular_` are absent under
-            `positive`, and for a sparse X too wide to factor.
+            `positive`, and for a large sparse X.
     """
 
     def __init__(
@@ -138,7 +141,9 @@ class LinearRegression(_Linear):
 
     def fit(self, X: ArrayInput, y: ArrayInput, sample_weight: ArrayInput | None = None) -> Self:
         X, y, options = self._read(X, y, sample_weight)
-        result = fit(X, y, cov=None if self.positive else "classical", **options)
+        result = None if self.positive else _by_iteration(X, y, options)
+        if result is None:
+            result = fit(X, y, cov=None if self.positive else "classical", **options)
         self._root, self._size = result.solved.factor.root, min(X.shape)
         self.__dict__.pop("rank_", None)
         if self._root is not None:
@@ -425,6 +430,16 @@ class Lasso(ElasticNet):
             random_state=random_state,
             selection=selection,
         )
+
+
+def _by_iteration(X: Any, y: np.ndarray, options: dict[str, Any]) -> Fit | None:
+    """For a large sparse X, which is often collinear dummies; None if it should be factored."""
+    n, p = X.shape
+    if isinstance(X, np.ndarray) or p > sizes.FACTORED_COLUMNS or n * p * p <= sizes.DEAR_QR:
+        return None
+    with is_silenced.set(True):
+        result = fit(X, y, method="cg", cov=None, **options)
+    return result if (result.status <= Status.RANK_DEFICIENT).all() else None
 
 
 def _is_routing() -> bool:

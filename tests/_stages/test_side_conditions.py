@@ -217,3 +217,14 @@ def test_bounds_may_force_the_fit_far_beyond_y():
     best = sides.optimum(X, 1e-200 * y, **options)
     f = jaxlsq.fit(X, 1e-200 * y, intercept=False, **options)
     assert_allclose([*f.coef, f.rss], [*best.coef, np.square(X @ best.coef).sum()], 1e-12)
+
+
+def test_a_wide_elastic_net_meets_its_conditions_without_a_descent():
+    rng = np.random.default_rng(0)
+    X = rng.normal(size=(60, 600))
+    y = 100 * X[:, :10].sum(1) + rng.normal(size=60)
+    f = jaxlsq.fit(X, y, lasso=60, ridge=30, intercept=False)
+    assert f.status == Status.OK and f.rung < 3
+    pull = 2 * (X.T @ (y - X @ f.coef) - 30 * f.coef)
+    assert_allclose(pull[~f.active], 60 * np.sign(f.coef[~f.active]), 1e-10)
+    assert (abs(pull[f.active]) <= 60).all()

@@ -10,7 +10,7 @@ from sklearn import config_context, linear_model
 from sklearn.metrics import make_scorer, max_error, mean_absolute_error
 from sklearn.model_selection import GridSearchCV, GroupKFold, cross_validate
 from sklearn.pipeline import make_pipeline
-from sklearn.preprocessing import StandardScaler
+from sklearn.preprocessing import OneHotEncoder, StandardScaler
 from sklearn.utils.estimator_checks import check_estimator
 
 import jaxlsq.sklearn
@@ -256,3 +256,14 @@ def test_no_penalties_are_refused():
 @pytest.mark.parametrize("name", NAMES)
 def test_check_estimator(name):
     check_estimator(getattr(jaxlsq.sklearn, name)(), on_skip=None)
+
+
+def test_many_rows_of_sparse_dummies_get_the_least_norm():
+    rng = np.random.default_rng(0)
+    labels = rng.integers(0, [400, 7], (30_000, 2))
+    X = OneHotEncoder().fit_transform(labels)
+    y = X @ rng.normal(size=407) + rng.normal(size=30_000)
+    expected = linear_model.LinearRegression(tol=1e-14).fit(X, y)
+    found = jaxlsq.sklearn.LinearRegression().fit(X, y)
+    assert not hasattr(found, "rank_")
+    np.testing.assert_allclose(found.coef_, expected.coef_, atol=1e-9)
