@@ -8,7 +8,9 @@ from pathlib import Path
 import numpy as np
 
 # The path of every module that a warning looks past starts with one of these.
-INNER_PREFIXES = tuple(str(Path(__file__).parent.parent / start) for start in ("_", "xarray.py"))
+INNER_PREFIXES = tuple(
+    str(Path(__file__).parent.parent / start) for start in ("_", "sklearn", "xarray.py")
+)
 # The share of a column's range that rounding may blur. Present-day times pass from 4 ms upwards.
 TOLERATED_BLUR = 1e-4
 

@@ -163,8 +163,8 @@ SCHUR_PAIRS = 128
 
 # Up to this many columns it is factored, which then takes seconds and a few hundred megabytes.
 FACTORED_COLUMNS = 4096
-# Past this value of np², QR takes a good part of a second, and LinearRegression iterates first.
-DEAR_QR = 2**32
+# Past this value of np², QR takes longer than iterating, which LinearRegression then tries first.
+DEAR_QR = 2**24
 # However many columns there are, conjugate gradients give up by default after so many steps.
 MOST_STEPS = 20_000
 # With more than this share of its entries stored, BLAS on dense tiles makes the Gram matrix sooner.

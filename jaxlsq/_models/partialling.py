@@ -15,7 +15,7 @@ import numpy as np
 
 from .._kernels import sizes, trees
 from .._kernels.arrays import Array, constant, finite, is_jax, join, lift, namespace, nonzero, only
-from .._kernels.products import dot, matmul, minus_product, norm
+from .._kernels.products import by_columns, dot, matmul, minus_product, norm
 from .._kernels.trees import static
 from .._methods.ladder import Ladder
 from .._methods.solve import METHODS, solve
@@ -113,6 +113,7 @@ class Basis(NamedTuple):
     def of(cls, run: Runner, controls: Array, w: Array | None, *, intercept: bool) -> Basis:
         """For the `Nuisance.row_weights` w."""
         xp, (*batch, _, q), dtype = namespace(controls), controls.shape, controls.dtype
+        controls = by_columns(controls)
         counts, shared = (
             xp.isfinite(controls).all(-1),
             tuple(i for i, n in enumerate(batch) if n == 1),
@@ -129,7 +130,8 @@ class Basis(NamedTuple):
         lead = unit[..., 0] * intercept
         to_controls = whiten(solved, less_means(solved, unit[..., 1:], lead), lead)
         terms = matmul(abs(constant(controls)), abs(to_controls[..., 1:, :]))
-        return cls(finite(whiten(solved, less_means(solved, controls))), to_controls, terms)
+        Q = finite(whiten(solved, less_means(solved, controls)))
+        return cls(by_columns(Q), to_controls, by_columns(terms))
 
     def columns(self, w: Array | None) -> Columns:
         """Q, with the rounding that it has from the controls, for weights `[..., 1, n]`."""
