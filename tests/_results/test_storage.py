@@ -136,6 +136,8 @@ def test_files_pickles_and_copies_keep_every_attribute(name):
 @pytest.mark.parametrize("name", MAKERS)
 def test_pickles_name_no_private_module(name):
     result = MAKERS[name]()
+    if isinstance(result, Exception):  # Once Dask is imported, tracebacks are pickled too.
+        result.__traceback__ = result.__cause__ = result.__context__ = None
     for part in (result, getattr(result, "trace", None)):
         texts = [text for _, text, _ in pickletools.genops(pickle.dumps(part))]
         modules = [text for text in texts if isinstance(text, str)]
