@@ -30,7 +30,7 @@ from .._methods.summarise import summarise
 from .._methods.targets import without_targets
 from .._results.about import About
 from .._results.fit import Fit
-from .._results.state import Record, register, storable
+from .._results.state import Record, reduce, register, storable
 from .._results.warning import warn_unless_ok
 from .._runners.host import Host
 from .._runners.picking import spread
@@ -268,6 +268,10 @@ class ChunkError(ValueError):
 
     def __str__(self) -> str:
         return self.args[0]
+
+    def __reduce__(self) -> Any:
+        """Dask registers its own way to pickle every exception, which goes by this."""
+        return reduce(self)
 
 
 def _error_fields(error: ChunkError) -> dict[str, Any]:
