@@ -58,14 +58,14 @@ class Compressed:
 
     def with_values(self, values: np.ndarray) -> Compressed:
         csr = self.csr
-        return Compressed(type(csr)((values, csr.indices, csr.indptr), csr.shape), self.leading)
+        return Compressed(
+            _view(type(csr), csr.shape, values, csr.indices, csr.indptr), self.leading
+        )
 
     def rows(self, start: int, stop: int) -> Compressed:
-        """A view, where SciPy's slices are copies."""
         csr, edges = self.csr, self.csr.indptr[start : stop + 1]
-        own = slice(edges[0], edges[-1])
-        part = type(csr)((stop - start, csr.shape[1]), dtype=csr.dtype)
-        part.data, part.indices, part.indptr = csr.data[own], csr.indices[own], edges - edges[0]
+        own, shape = slice(edges[0], edges[-1]), (stop - start, csr.shape[1])
+        part = _view(type(csr), shape, csr.data[own], csr.indices[own], edges - edges[0])
         return Compressed(part, self.leading)
 
     def dense(self) -> np.ndarray:
@@ -80,7 +80,8 @@ class Compressed:
 
     def column_sums(self, w: Any = None) -> np.ndarray:
         """`[p]`: in float64 and row by row, with any weights `[..., n]`."""
-        return (np.ones(self.csr.shape[0]) if w is None else np.ravel(w).astype(float)) @ self.csr
+        each = np.ones(self.csr.shape[0]) if w is None else np.ravel(w).astype(float)
+        return self._transposed @ each
 
     def pattern(self) -> Compressed:
         """With 1 for each stored entry."""
@@ -137,7 +138,7 @@ class Compressed:
         """`[..., p]`: `Xᵀ u` for u `[..., n]`, by sums of at most `serial` terms."""
         vectors = u.reshape(-1, u.shape[-1])
         if self.column_counts.max() <= serial:  # Then the columns need not be gathered.
-            sums = vectors @ self.csr
+            sums = (self._transposed @ vectors.T).T
         else:
             sums = _short_product(self._columns, vectors.T, serial).T
         return sums.reshape(*u.shape[:-1], self.csr.shape[1])
@@ -147,8 +148,13 @@ class Compressed:
         return _short_product(self._columns, self.csr, sizes.SPARSE_SERIAL).toarray()
 
     @functools.cached_property
+    def _transposed(self) -> Any:
+        csr, by_columns = self.csr, type(type(self.csr)((1, 1)).T)
+        return _view(by_columns, csr.shape[::-1], csr.data, csr.indices, csr.indptr)
+
+    @functools.cached_property
     def _columns(self) -> Any:
-        return self.csr.T.tocsr()
+        return self._transposed.tocsr()
 
     def exact_matvec(self, v: Doubled) -> Doubled:
         """`matvec` for one vector, in doubled precision."""
@@ -158,6 +164,13 @@ class Compressed:
     def exact_vecmat(self, u: Doubled) -> Doubled:
         terms = Doubled(*map(self.by_row, u)).times(self.values)  # type: ignore[arg-type]
         return _exact_sums(terms, self.csr.indices, self.csr.shape[1])
+
+
+def _view(kind: Any, shape: tuple[int, ...], *arrays: np.ndarray) -> Any:
+    """A matrix on these arrays. SciPy's constructor would copy any that is part of a larger one."""
+    matrix = kind(shape, dtype=arrays[0].dtype)
+    matrix.data, matrix.indices, matrix.indptr = arrays
+    return matrix
 
 
 def _short_product(A: Any, B: Any, serial: int) -> Any:

@@ -32,18 +32,22 @@ class SparseColumns:
     def of(cls, X: Compressed, w: Any, *, intercept: bool) -> SparseColumns:
         n, X = X.shape[-2], X.astype(np.dtype(float))
         w = None if w is None else np.ravel(w).astype(float)
-        S, sqrt_w = X.weighted(w), np.ones(n) if w is None else np.sqrt(w)
-        count = min(math.ceil(S.values.size / sizes.SPARSE_PART) or 1, sizes.MAX_THREADS)
-        edges = np.linspace(0, n, min(count, n) + 1).astype(int).tolist()
-        plain = cls([(slice(*span), S.rows(*span)) for span in itertools.pairwise(edges)], sqrt_w)
-        means, deviations, absent = None, X.values, 0.0
-        if intercept:
-            total = n if w is None else w.sum() or 1.0
-            means = np.asarray(plain.adjoint(sqrt_w)) / total
-            deviations = X.values - X.by_column(means)
-            absent = means**2 * np.maximum(total - X.pattern().column_sums(w), 0)
-        squares = X.with_values(deviations**2).column_sums(w) + absent
-        return dataclasses.replace(plain, means=means, squares=squares)
+        sqrt_w, total = (np.ones(n), n) if w is None else (np.sqrt(w), w.sum() or 1.0)
+        count = min(math.ceil(X.values.size / sizes.SPARSE_PART) or 1, sizes.MAX_THREADS, n)
+        spans = list(itertools.pairwise(np.linspace(0, n, count + 1).astype(int).tolist()))
+        S = X.weighted(w)
+        plain = cls([(slice(*span), S.rows(*span)) for span in spans], sqrt_w)
+        means = np.asarray(plain.adjoint(sqrt_w)) / total if intercept else None
+
+        def squares(span: tuple[int, int]) -> Any:
+            part, own = X.rows(*span), None if w is None else w[slice(*span)]
+            if means is None:
+                return part.with_values(part.values**2).column_sums(own)
+            stored = part.with_values((part.values - part.by_column(means)) ** 2).column_sums(own)
+            weight = span[1] - span[0] if own is None else own.sum()
+            return stored + means**2 * np.maximum(weight - part.pattern().column_sums(own), 0)
+
+        return dataclasses.replace(plain, means=means, squares=add(in_threads(squares, spans)))
 
     def __truediv__(self, divisors: Array) -> SparseColumns:
         return dataclasses.replace(self, divisors=self.divisors * np.ravel(divisors))
