@@ -14,6 +14,7 @@ from .._runners.runner import Runner, Work
 from .._runners.traced import Traced
 from .._sources.dense import Dense
 from .._sources.shards import Placement
+from .._stages import wide
 from .._stages.error import Goal
 from .._stages.refinement import SLACK
 from .._stages.rows import Rows
@@ -76,9 +77,11 @@ def solve(run: Runner, method: Method) -> Solved:
     needed = Keep.COVARIANCE if is_traced else keep
 
     def climb(part: Runner) -> Solved:
-        return each_design_once(
-            lambda designs: method.solve(part.over(designs), needed), part.source
-        )
+        def of_designs(designs: Dense) -> Solved:
+            solved = method.solve(part.over(designs), needed)
+            return solved if is_traced else _without_idle_directions(part.read(solved), designs)
+
+        return each_design_once(of_designs, part.source)
 
     def cut(source: Dense) -> Solved:
         whole = run.over(source)
@@ -91,6 +94,19 @@ def solve(run: Runner, method: Method) -> Solved:
     if is_traced:
         solved = with_derivatives(solved, source).trimmed(keep)
     return solved if given.features else without_blank_feature(solved)
+
+
+def _without_idle_directions(solved: Solved, source: Dense) -> Solved:
+    """Cut down a p × p root of wide ridge, most of whose variances would only cancel.
+
+    A derivative would need all of it, so this is for the host alone.
+    """
+    root, n, spec = solved.factor.root, source.rows_in_all, source.spec
+    if root is None or spec.ridge is None or root.shape[-1] <= n:
+        return solved
+    if not wide.suits(n, source.features, spec.replace(sides=None)):
+        return solved
+    return wide.with_narrow_root(solved, source.dense_rows(0, n), spec)
 
 
 def _solve_complex(run: Runner, method: Method) -> Solved:

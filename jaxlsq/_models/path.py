@@ -5,11 +5,12 @@ n × n form, where those leave enough digits, and otherwise from QR.
 """
 
 import math
+from collections.abc import Callable
 
 import numpy as np
 
 from .._kernels import sizes, trees
-from .._kernels.arrays import Array, choose, join, namespace, nonzero, only
+from .._kernels.arrays import Array, choose, is_jax, join, namespace, nonzero, only
 from .._kernels.doubled import exponent
 from .._kernels.factorisations import qr, svd
 from .._kernels.platforms import tuning
@@ -66,7 +67,7 @@ def ridge_path(run: Runner, *, residuals: bool) -> Path:
         by_rows, by_qr = (by_sparse_rows, by_triangle) if is_sparse else (_by_rows, _by_qr)
         stage = by_rows if is_wide else _by_cholesky
         path, flags = own.map(lambda tile: tile.call(stage, n=n), work=quick)
-        return repair(own, flags, lambda tile: tile.call(by_qr, n=n), path, careful)
+        return repair(own, flags, lambda tile: tile.call(_widened, by_qr=by_qr, n=n), path, careful)
 
     source = source if is_sparse else source.with_rows(2)  # Centring must leave a row to factor.
     return batched(lambda source: each_design_once(climb, source), source)
@@ -91,6 +92,17 @@ def for_display(path: Path, penalty: Array, failed: Array) -> tuple[Array | None
     errors = path.loo * path.loo, path.gcv * path.gcv
     arrays = penalty, path.penalties, *errors, path.df, path.intercept, path.coef, path.residuals
     return trees.map(lambda a: choose(~failed, a, np.nan), arrays)
+
+
+def _widened(source: Dense, *, by_qr: Callable[..., Path], n: int | None) -> Path:
+    """`by_qr`, in float64 on NumPy. A row of leverage 1 loses eps·s²/λ, too much in float32."""
+    rows, double = source.rows, np.dtype(float)
+    if is_jax(rows.X) or rows.dtype == double:
+        return by_qr(source, n=n)
+    spec = trees.map(lambda a: a.astype(double) if a.dtype == rows.dtype else a, source.spec)
+    wide = rows.replace(X=rows.X.astype(double), dtype=double)
+    path = by_qr(source.replace(rows=wide, spec=spec), n=n)
+    return trees.map(lambda a: a.astype(rows.dtype), path)
 
 
 def _by_cholesky(source: Dense, *, n: int | None) -> tuple[Path, Array]:

@@ -127,6 +127,10 @@ class Dense:
         X = xp.zeros((*self.rows.X.shape[:-1], 1), dtype)
         return self.replace(rows=self.rows.replace(X=X), spec=self.spec.replace(ridge=ridge))
 
+    def dense_rows(self, start: int, stop: int) -> Rows:
+        index = (*[slice(None)] * len(self.batch), slice(start, stop))
+        return trees.map(lambda a: a[index], self.rows)
+
     # Passes
 
     def with_other_devices[T](self, merge: Callable[[T], T], own: T) -> T:

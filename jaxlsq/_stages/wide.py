@@ -146,9 +146,8 @@ def _row_span(B: Array, w: Array | None, *, intercept: bool) -> tuple[Array, Arr
     """
     xp, n = namespace(B), B.shape[-2]
     counts = xp.ones(B.shape[:-1], bool) if w is None else xp.broadcast_to(w != 0, B.shape[:-1])
-    if (
-        w is not None
-    ):  # Last of those that count comes the heaviest, which the others determine best.
+    # Last of those that count comes the heaviest, which the others determine best.
+    if w is not None:
         order = xp.argsort(only(counts, w, np.inf), -1)
         B = xp.take_along_axis(B, order[..., None], -2)
     Q, R = qr(finite(B.mT))

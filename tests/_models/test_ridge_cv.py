@@ -261,3 +261,22 @@ def test_a_sparse_x_of_very_many_columns_goes_by_its_rows():
         jaxlsq.ridge_cv(X[[0, 0, 1, 2, 3, 4]], y, [0.0])
     with pytest.raises(ValueError, match="at most 4096 rows or columns"):
         jaxlsq.ridge_cv(sparse.eye_array(5000), np.ones(5000))
+
+
+@pytest.mark.parametrize("container", [np.asarray, sparse.csr_array])
+@pytest.mark.parametrize(
+    ("dtype", "outlier", "is_alone"), [("f4", 1e4, False), ("f8", 1e8, False), ("f4", 1e4, True)]
+)
+def test_a_row_that_dominates_a_column_has_the_error_of_a_refit(
+    container, dtype, outlier, is_alone
+):
+    rng = np.random.default_rng(0)
+    X, y = rng.normal(size=(20, 3)).astype(dtype), rng.normal(size=20).astype(dtype)
+    X[:, 0] *= not is_alone
+    X[3, 0] = outlier
+    found = jaxlsq.ridge_cv(container(X), y, [0.1], loo_residuals=True).loo_residuals[0, 3]
+    A = np.column_stack([np.ones(20), X, y])
+    others = np.vstack([np.delete(A, 3, 0), 0.1**0.5 * np.eye(3, 5, 1)])
+    assert found == pytest.approx(
+        y[3] - A[3, :4] @ np.linalg.lstsq(others[:, :4], others[:, 4])[0], 1e-5
+    )

@@ -98,3 +98,16 @@ def test_errors_and_degrees_of_freedom_do_not_cancel(dtype, spread, rtol):
     s, Vt = s[:9], Vt[:9]  # Ten centred rows span nine directions.
     close(f.df_resid, np.sum(1e-3 / (s * s + 1e-3)), rtol=rtol)
     close(f.stderr[1:] / f.sigma, np.linalg.norm(Vt.T * s / (s * s + 1e-3), axis=1), rtol=rtol)
+
+
+@pytest.mark.parametrize("options", [{"bounds": (-1e6, 1e6)}, {"method": "qr"}])
+def test_a_small_penalty_keeps_its_standard_errors_under_bounds_and_qr(options):
+    rng = np.random.default_rng(0)
+    X, y = rng.normal(size=(20, 140)) * 10.0 ** rng.integers(-2, 3, 140), rng.normal(size=20)
+    f = jaxlsq.fit(X, y, ridge=1e-6, intercept=False, **options)
+    U, s, Vt = np.linalg.svd(X, full_matrices=False)
+    shrink = 1e-6 / (s**2 + 1e-6)
+    sigma = np.linalg.norm(shrink * (y @ U)) / np.sqrt(shrink.sum())
+    np.testing.assert_allclose(
+        f.stderr, sigma * np.linalg.norm(Vt.T * s / (s**2 + 1e-6), axis=1), 1e-4
+    )
